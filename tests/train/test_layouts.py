@@ -18,8 +18,8 @@ from spola.parallel.loading import new_model
 from spola.parallel.mesh import Mesh, values
 from spola.parallel.strategy.recipe import Recipe
 from spola.train.dry_run import forecast
-from spola.train.inputs import build_mesh, build_model
 from spola.train.layout import recipe_of
+from spola.train.model import build_mesh, build_model
 from spola.train.settings import Settings
 from spola.train.step import Trainer
 from tests.parallel.models import tiny_config

@@ -10,7 +10,7 @@ from spola.checkpoint import Checkpoints, export_model
 from spola.checkpoint.adapter import export_adapter
 from spola.cli import main
 from spola.parallel.mesh import local, make_mesh
-from spola.train.inputs import build_model
+from spola.train.model import build_model
 from spola.train.settings import Settings
 from spola.train.step import Trainer
 from tests.parallel.models import ARCHITECTURES, tiny_config

@@ -12,7 +12,7 @@ from spola.parallel.experts import exchange_of
 from spola.parallel.loading import new_model
 from spola.parallel.mesh import Mesh, make_mesh
 from spola.train.evaluate import require_examples_apart
-from spola.train.inputs import build_model
+from spola.train.model import build_model
 from spola.train.settings import Settings
 from spola.train.step import Trainer
 from tests.parallel.models import _COMMON, ARCHITECTURES, own_part, tiny_config

@@ -18,7 +18,7 @@ from spola.launch import launch
 from spola.moe.experts import holds_experts
 from spola.parallel.mesh import make_mesh
 from spola.parallel.pretrained import read_config
-from spola.train.inputs import build_model
+from spola.train.model import build_model
 from spola.train.settings import Settings
 from spola.train.step import Trainer
 

@@ -1,22 +1,18 @@
 """Examples with answers: each is a sequence of its own, of which only the answers are labelled."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from spola.data.batch import IGNORED, Batch
-from spola.data.chat import ChatTemplate, Spans
 from spola.data.packing import INDEX
-from spola.data.records import Completion, Conversation, Labelled
-from spola.data.tokenizer import CHARACTERS_AT_ONCE, Encoder
 
-_TOKEN = np.dtype("<i4")  # A labelled token's id, and the bitwise complement of any other's.
+TOKEN = np.dtype("<i4")  # A labelled token's id, and the bitwise complement of any other's.
 
 
 @dataclass(frozen=True)
@@ -70,62 +66,5 @@ class Examples:
 
     @cached_property
     def _arrays(self) -> list[NDArray[Any]]:
-        types: tuple[np.dtype[Any], ...] = (_TOKEN, INDEX, np.dtype("<i8"), np.dtype("<i8"))
+        types: tuple[np.dtype[Any], ...] = (TOKEN, INDEX, np.dtype("<i8"), np.dtype("<i8"))
         return [np.memmap(path, dtype, "r") for path, dtype in zip(self.paths, types, strict=True)]
-
-
-class ExampleWriter:
-    """Tokenises examples in batches, and appends them to a file of tokens and to its index."""
-
-    dtype = _TOKEN
-
-    def __init__(self, tokens: IO[bytes], index: IO[bytes], encoder: Encoder) -> None:
-        self._tokens, self._index, self._encoder = tokens, index, encoder
-        self._template = ChatTemplate(encoder.tokenizer)
-        self._waiting: list[tuple[str, Spans, bool]] = []  # And whether the text still lacks its start and end tokens.
-        self._characters = 0
-        self.digest = hashlib.sha256()
-        self.num_tokens = self.largest_id = 0
-
-    def add(self, item: Conversation | Completion | Labelled) -> Iterator[int]:
-        """Yields about the bytes of each piece that it takes."""
-        if isinstance(item, Labelled):
-            self.flush()
-            self._write(item.ids, item.labelled)
-            yield item.ids.nbytes
-            return
-        if isinstance(item, Completion):
-            text = item.prompt + item.completion
-            texts = [(text, [(len(item.prompt), len(text))] if item.completion else [])]
-        else:
-            texts = list(self._template.render(item))
-        for text, spans in texts:
-            self._waiting.append((text, spans, isinstance(item, Completion)))
-            self._characters += len(text) + 64
-            if self._characters >= CHARACTERS_AT_ONCE:
-                self.flush()
-            yield len(text)
-
-    def flush(self) -> None:
-        encoded = self._encoder.with_offsets([text for text, _, _ in self._waiting]) if self._waiting else []
-        for (_, spans, is_bare), (ids, offsets) in zip(self._waiting, encoded, strict=True):
-            labelled = np.zeros(len(ids), bool)
-            for start, end in spans:  # A token that straddles an answer's start is the model's to write.
-                labelled |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
-            if is_bare:
-                first, last = self._encoder.start, self._encoder.end
-                ids = np.array([*first, *ids.tolist(), *last], np.int64)
-                labelled = np.array([False] * len(first) + labelled.tolist() + [True] * len(last), bool)
-            self._write(ids, labelled)
-        self._waiting, self._characters = [], 0
-
-    def _write(self, ids: NDArray[Any], labelled: NDArray[np.bool_]) -> None:
-        labelled[:1] = False  # Nothing comes before an example's first token to predict it from.
-        first_label = int(labelled.argmax()) if labelled.any() else len(ids)
-        entry = np.array([(self.num_tokens, len(ids), first_label)], INDEX).tobytes()
-        coded = np.where(labelled, ids, ~ids).astype(_TOKEN).tobytes()
-        for file, data in ((self._index, entry), (self._tokens, coded)):
-            file.write(data)
-            self.digest.update(data)
-        self.num_tokens += len(ids)
-        self.largest_id = int(ids.max(initial=self.largest_id))

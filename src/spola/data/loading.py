@@ -11,7 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from spola.data.cache import Facts, cache_folder, cached
 from spola.data.corpus import Corpus, CorpusWriter
-from spola.data.examples import Examples, ExampleWriter
+from spola.data.examples import Examples
+from spola.data.labelling import ExampleWriter
 from spola.data.packing import plan_samples
 from spola.data.readers import Reading, TokenType
 from spola.data.records import Item, Text, Tokens

@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor
 
 from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh
-from spola.train.inputs import Inputs, build_mesh, build_model, read_inputs
+from spola.train.inputs import Inputs, read_inputs
 from spola.train.layout import micro_batch_of, recipe_of
+from spola.train.model import build_mesh, build_model
 from spola.train.settings import Settings
 from spola.train.step import StepResult, Trainer
 from spola.train.stream import Stream

@@ -14,8 +14,8 @@ from spola.parallel.degrees import Degrees
 from spola.parallel.model import require_fit
 from spola.parallel.recompute import recomputed_modules
 from spola.parallel.tensor_plan import STYLES, tensor_styles
-from spola.train.inputs import outline_model
 from spola.train.layout import micro_batch_of, recipe_of
+from spola.train.model import outline_model
 from spola.train.settings import Settings
 
 _MOST_RANKS = 1 << 17

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from spola.data.batch import IGNORED
 from spola.parallel.mesh import Mesh
+from spola.terminal import printable
 from spola.train.inputs import Inputs, describe_data, read_inputs
 from spola.train.settings import Settings
 from spola.train.stream import Draw, Stream
@@ -19,11 +20,6 @@ def preview(settings: Settings, count: int) -> Iterator[str]:
     stream = Stream(inputs.data, dataclasses.replace(settings, global_batch=1), Mesh())
     for draw in itertools.islice((draw for draw in stream.draws(epochs=1) if draw.samples), count):
         yield from _lines(inputs, draw)
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, so that none can act on a terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
 def _lines(inputs: Inputs, draw: Draw) -> Iterator[str]:

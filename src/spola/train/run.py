@@ -18,8 +18,9 @@ from spola.parallel.mesh import Mesh
 from spola.train.evaluate import evaluate, require_examples_apart
 from spola.train.exchange_log import ExchangeLog
 from spola.train.identity import has_other_data, refuse_changes, require_agreement
-from spola.train.inputs import build_mesh, build_model, read_inputs
+from spola.train.inputs import read_inputs
 from spola.train.log import Log, open_log
+from spola.train.model import build_mesh, build_model
 from spola.train.output import Output
 from spola.train.progress import introduce, show_progress
 from spola.train.sample import write_sample

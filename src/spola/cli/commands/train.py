@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from spola.cli.run_options import RunOptions, from_config_file, place, settings_of
+from spola.terminal import printable
 from spola.train.settings import Settings
 
 if TYPE_CHECKING:
@@ -68,8 +69,6 @@ def _preview(settings: Settings, count: int) -> None:
 
 
 def _report(outcome: "Outcome") -> None:
-    from spola.train.preview import printable
-
     if outcome.sample is not None:
         print(f"A sample of what the model writes:\n\n{printable(outcome.sample)}\n")
     how = f" on the {outcome.transport} transport" if outcome.steps_taken and outcome.transport else ""
