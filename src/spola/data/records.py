@@ -13,6 +13,10 @@ from spola.data.batch import IGNORED
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
+class RecordError(ValueError):
+    """One record cannot be read or rendered. The records after it still can."""
+
+
 class Text(NamedTuple):
     """A document, in parts that must be used up before the next item is asked for. `where` names its file and line."""
 

@@ -18,7 +18,7 @@ from spola.train.metrics import EXCHANGE, NAME, LocalMetrics, RemoteMetrics
 from spola.train.settings import Settings
 
 # Settings that can change between the sittings of one run, and so have no say in its default folder.
-_OF_A_SITTING = {"stop_after", "save_every", "keep", "milestones", "resume_from", "new_data", "sample"}
+_OF_A_SITTING = {"stop_after", "save_every", "keep", "milestones", "resume_from", "new_data", "sample", "timeout"}
 _OF_WATCHING = {"eval_data", "eval_every", "eval_samples", "stats_every", "tensorboard", "wandb"}
 _OF_MENDING = {"skip_positions", "skip_samples"}
 _OF_THE_LAYOUT = {

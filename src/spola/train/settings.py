@@ -1,11 +1,12 @@
 """What a run is told. The docstrings are the command's help."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal
+from typing import Any, Literal
 
 DEMO_STEPS = 550
 PATHS = ("model", "tokenizer", "chat_template", "data", "eval_data", "out", "strategy")
@@ -27,6 +28,11 @@ class Settings:
     """The column or field to train on; by default `messages`, `prompt` with `completion`, `text` or `input_ids`."""
     chat_template: str | None = None
     """A Jinja file, in place of the tokenizer's chat template."""
+    template_args: str | None = None
+    """Variables for the chat template, as a JSON object such as '{"enable_thinking": false}'. A record's own
+    `chat_template_kwargs` win."""
+    skip_bad_records: bool = False
+    """Leave out records that cannot be read or rendered, and count and list them, in place of refusing the data."""
     pack: bool = True
     """Put as many whole chats or completions in a sample as fit (sequence packing). They do not see each other."""
     token_type: Literal["uint16", "uint32"] | None = None
@@ -105,6 +111,8 @@ class Settings:
 
     eval_data: tuple[str, ...] = ()
     """Held-out (validation) data, of any kind that --data takes."""
+    eval_share: float | None = None
+    """Hold out this share of --data, such as 0.05, in place of --eval-data. A record's content decides its side."""
     eval_every: int = 200
     """Steps between evaluations. There is also one before the first step and one after the last."""
     eval_samples: int | None = None
@@ -133,6 +141,8 @@ class Settings:
     """A Fleet strategy (.prototxt) that gives the layout and precision. Flags win over it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train; auto takes GPUs if there are any."""
+    timeout: float = 1800
+    """Seconds that a rank waits for its peers before the run fails."""
     sample: str | None = None
     """A prompt for the finished model to continue; by default 'def ' for the built-in model and data."""
 
@@ -157,11 +167,17 @@ class Settings:
                 f"--weights is {list(self.weights)} for {len(self.data)} entries of --data. Give one for each, not all "
                 "0, and put a glob in quotes so that it stays one entry."
             )
+        if self.eval_share is not None and not 0 < self.eval_share < 1:
+            raise ValueError(f"--eval-share is {self.eval_share}, but it must lie between 0 and 1, as 0.05 does.")
+        if self.eval_share and self.eval_data:
+            raise ValueError("--eval-share and --eval-data both give the held-out data. Keep one.")
+        template_arguments(self.template_args)
         for name in ("skip_positions", "skip_samples"):
             spans(name, getattr(self, name))
         for name, needed in _NEEDS.items():
-            if getattr(self, name) != getattr(Settings, name) and not getattr(self, needed):
-                raise ValueError(f"{flag(name)} has no effect without {flag(needed)}. Add that, or leave it out.")
+            if getattr(self, name) != getattr(Settings, name) and not any(getattr(self, other) for other in needed):
+                choices = " or ".join(map(flag, needed))
+                raise ValueError(f"{flag(name)} has no effect without {choices}. Add that, or leave it out.")
         for name in ("from_scratch", "train_only", "bias_rate"):
             if self.lora and getattr(self, name):
                 raise ValueError(f"--lora keeps a saved model as it is, which {flag(name)} does not. Keep one of them.")
@@ -201,18 +217,30 @@ _LEAST = {
     **dict.fromkeys(["steps", "epochs", "stop_after", "keep", "milestones", "resume_from"], 1),
     **dict.fromkeys(["global_batch", "micro_batch", "ranks", "expert_parallel", "sharding", "tensor_parallel"], 1),
     **dict.fromkeys(["weights", "lora_alpha", "balance_coef", "z_loss", "bias_rate", "eval_every", "stats_every"], 0),
-    **dict.fromkeys(["lora", "eval_samples"], 1),
+    **dict.fromkeys(["lora", "eval_samples", "timeout"], 1),
     "seq_len": 2,
 }
 _NEEDS = {
-    "lora": "model",
-    **dict.fromkeys(["lora_alpha", "lora_targets"], "lora"),
-    **dict.fromkeys(["eval_every", "eval_samples"], "eval_data"),
+    "lora": ("model",),
+    **dict.fromkeys(["lora_alpha", "lora_targets"], ("lora",)),
+    **dict.fromkeys(["eval_every", "eval_samples"], ("eval_data", "eval_share")),
 }
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def template_arguments(text: str | None) -> dict[str, Any]:
+    """The variables in a --template-args."""
+    example = """as in '{"enable_thinking": false}'"""
+    try:
+        arguments = json.loads("{}" if text is None else text)
+    except ValueError as error:
+        raise ValueError(f"--template-args is {text!r}, which is not JSON ({error}). Quote it {example}.") from None
+    if not isinstance(arguments, dict):
+        raise ValueError(f"--template-args is {text!r}, but it must be a JSON object, {example}.")
+    return arguments
 
 
 def spans(name: str, texts: Sequence[str]) -> list[range]:
