@@ -108,7 +108,7 @@ def test_the_packing_is_the_one_that_checkpoints_depend_on():
 GOOD = {"messages": chat("a", "b")}
 BAD = {
     "message 2 has the role 'gpt', but the roles are": {"messages": [*chat("a"), {"role": "gpt", "content": "b"}]},
-    r"message 1 has no 'role', only \['from', 'value'\]": {"messages": [{"from": "human", "value": "a"}]},
+    r"message 1 has no 'role', only \['who', 'value'\]": {"messages": [{"who": "human", "value": "a"}]},
     "message 2 has no 'content'": {"messages": chat("a", None)},
     "the content of message 2 holds 7": {"messages": chat("a", 7)},
     "message 1 is 'a', not an object": {"messages": ["a"]},

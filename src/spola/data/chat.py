@@ -3,12 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from spola.data.records import Conversation
+from spola.data.records import Conversation, RecordError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,7 +28,8 @@ def _dated(template: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Mapping[str, Any] | None = None) -> None:
+        self._variables = dict(variables or {})
         self._tokenizer = tokenizer
         self._marks = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
 
@@ -48,7 +49,7 @@ class ChatTemplate:
             # The model stops at the mark that ends its turn, and so never writes the line break after it.
             text = whole.rstrip() if whole.rstrip().endswith(self._marks) else whole
             if start >= len(text):
-                raise ValueError(f"{conversation.where}: the chat template does not print message {place + 1}.")
+                raise RecordError(f"{conversation.where}: the chat template does not print message {place + 1}.")
             spans.append((start, len(text)))
         yield text, spans
 
@@ -64,8 +65,10 @@ class ChatTemplate:
                 tools=conversation.tools,
                 add_generation_prompt=prompts,
                 tokenize=False,
+                documents=conversation.documents,
+                **self._variables | (conversation.template_args or {}),
                 chat_template=_dated(self._tokenizer.get_chat_template(tools=conversation.tools)),
             )
         except Exception as error:  # A template is a program, and can fail as any does.
-            raise ValueError(f"{conversation.where}: the chat template fails on this: {error}") from error
+            raise RecordError(f"{conversation.where}: the chat template fails on this: {error}") from error
         return str(text)

@@ -1,7 +1,7 @@
 """Tokenises examples, and labels the tokens of their answers."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -19,16 +19,20 @@ class ExampleWriter:
 
     dtype = TOKEN
 
-    def __init__(self, tokens: IO[bytes], index: IO[bytes], encoder: Encoder) -> None:
+    def __init__(
+        self, tokens: IO[bytes], index: IO[bytes], encoder: Encoder, template_args: Mapping[str, Any] | None = None
+    ) -> None:
         self._tokens, self._index, self._encoder = tokens, index, encoder
-        self._template = ChatTemplate(encoder.tokenizer)
+        self._template = ChatTemplate(encoder.tokenizer, template_args)
         self._waiting: list[tuple[str, Spans, bool]] = []  # And whether the text still lacks its start and end tokens.
         self._characters = 0
         self.digest = hashlib.sha256()
         self.num_tokens = self.largest_id = 0
+        self.stop_ids: set[int] = set()
+        self.warnings: list[str] = []
 
     def add(self, item: Conversation | Completion | Labelled) -> Iterator[int]:
-        """Yields about the bytes of each piece that it takes."""
+        """Yields about the bytes of each piece that it takes. A RecordError comes before any of the item is written."""
         if isinstance(item, Labelled):
             self.flush()
             self._write(item.ids, item.labelled)
@@ -56,6 +60,8 @@ class ExampleWriter:
                 first, last = self._encoder.start, self._encoder.end
                 ids = np.array([*first, *ids.tolist(), *last], np.int64)
                 labelled = np.array([False] * len(first) + labelled.tolist() + [True] * len(last), bool)
+            if labelled[-1:].any() and ids[-1] in self._encoder.tokenizer.all_special_ids:
+                self.stop_ids.add(int(ids[-1]))
             self._write(ids, labelled)
         self._waiting, self._characters = [], 0
 

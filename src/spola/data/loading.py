@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from spola.data.examples import Examples
 from spola.data.labelling import ExampleWriter
 from spola.data.packing import plan_samples
 from spola.data.readers import Reading, TokenType
-from spola.data.records import Item, Text, Tokens
+from spola.data.records import Item, RecordError, RecordWarning, Text, Tokens
 from spola.data.sources import Source, find
 from spola.data.tokenizer import Encoder
 
@@ -37,6 +38,11 @@ def _read(source: Source, reading: Reading) -> Iterator[Item]:
             raise ValueError(f"{source.name} cannot be read: {error}") from error
 
     for item in named(source.items(reading)):
+        if isinstance(item, RecordError):
+            raise item
+        if isinstance(item, RecordWarning):
+            warnings.warn(item, stacklevel=1)
+            continue
         yield item._replace(parts=named(item.parts)) if isinstance(item, Text | Tokens) else item
 
 
