@@ -15,8 +15,8 @@ from spola.checkpoint import (
     save_checkpoint,
 )
 from spola.checkpoint.run import find_checkpoint
-from spola.checkpoint.storage import Folder
 from spola.data import byte_tokenizer, load_corpus
+from spola.storage import Folder
 from tests.checkpoint.models import on_first_rank, trained
 from tests.checkpoint.test_run import resume, run
 from tests.s3 import s3

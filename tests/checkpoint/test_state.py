@@ -12,8 +12,8 @@ from torch import nn
 
 from spola.checkpoint import CheckpointError, Checkpoints, load_checkpoint, save_checkpoint
 from spola.checkpoint.manifest import read_manifest, write_manifest
-from spola.checkpoint.storage import Folder
 from spola.checkpoint.tensorfile import DTYPES
+from spola.storage import Folder
 from tests.checkpoint.models import Net, adamw, assert_same, flip, step, trained
 
 OPTIMIZERS = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]

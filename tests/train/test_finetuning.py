@@ -9,8 +9,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from spola.checkpoint.reader import Reader
-from spola.checkpoint.storage import Folder
 from spola.data import DistributedBatchSampler, load_samples
+from spola.storage import Folder
 from spola.train import exchange_log
 from spola.train.identity import require_agreement
 from tests.data.chats import chat_tokenizer

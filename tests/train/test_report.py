@@ -10,8 +10,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from spola.checkpoint.storage import Folder
 from spola.cli import main
+from spola.storage import Folder
 from spola.train import history
 
 TAGS = '<a href="#">a</a> <b>&amp; </script><img src=x> %{z}'

@@ -17,8 +17,8 @@ from torch.distributed.tensor import Shard, empty
 
 from spola.checkpoint import Checkpoints
 from spola.checkpoint.shares import local
-from spola.checkpoint.storage import Folder
 from spola.data import DistributedBatchSampler
+from spola.storage import Folder
 
 _STEP_SECONDS = 0.1  # Stands for a step of training between two polls.
 _STEPS_BEFORE_A_SAVE = 100

@@ -1,9 +1,9 @@
 """Checkpoints that load into any layout: save, load, keep and export."""
 
-from spola.checkpoint.errors import CheckpointError
 from spola.checkpoint.export import export_model
 from spola.checkpoint.load import load_checkpoint
 from spola.checkpoint.run import Checkpoints, Resumed
 from spola.checkpoint.save import save_checkpoint
+from spola.storage import CheckpointError
 
 __all__ = ["CheckpointError", "Checkpoints", "Resumed", "export_model", "load_checkpoint", "save_checkpoint"]

@@ -10,8 +10,8 @@ import torch
 
 from spola.checkpoint.base import locate
 from spola.checkpoint.reader import Reader
-from spola.checkpoint.storage import Folder, PathLike
 from spola.checkpoint.tensorfile import write_tensors
+from spola.storage import Folder, PathLike
 
 ALPHA = "lora_alpha"
 """The model's buffer that holds LoRA's alpha, and so says that there are adapters."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from spola.channel.roster import resolve, takes_cpu_tensors
-from spola.checkpoint.errors import CheckpointError, DamageError
+from spola.storage import CheckpointError, DamageError
 
 T = TypeVar("T")
 

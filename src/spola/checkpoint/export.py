@@ -13,8 +13,8 @@ from spola.checkpoint.adapter import Adapters
 from spola.checkpoint.base import Base, locate
 from spola.checkpoint.load import require_same_names
 from spola.checkpoint.reader import Reader
-from spola.checkpoint.storage import Folder, PathLike
 from spola.checkpoint.tensorfile import write_tensors
+from spola.storage import Folder, PathLike
 
 _CONFIG = "config.json"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json|\.partial)?")

@@ -17,7 +17,7 @@ from spola.checkpoint.manifest import decode
 from spola.checkpoint.naming import NamedModel, Optimizers, algorithm, innermost, listed
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.shares import Share, Shares, local
-from spola.checkpoint.storage import Folder, PathLike
+from spola.storage import Folder, PathLike
 
 
 def _some(names: Collection[str]) -> str:

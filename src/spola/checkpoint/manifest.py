@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from spola.checkpoint.errors import CheckpointError, DamageError
-from spola.checkpoint.storage import Folder
 from spola.checkpoint.tensorfile import checksum
+from spola.storage import CheckpointError, DamageError, Folder
 
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"  # Tells a save that was cut short from a checkpoint that has lost its manifest.

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from spola.checkpoint.errors import DamageError
 from spola.checkpoint.manifest import MANIFEST, Box, read_manifest, tiles
 from spola.checkpoint.shares import Share, whole
-from spola.checkpoint.storage import Folder
 from spola.checkpoint.tensorfile import CHUNK, DTYPES, bytes_of, check_file, read_chunks
 from spola.resharding import Block
+from spola.storage import DamageError, Folder
 
 _REQUESTS_AT_ONCE = 16
 

@@ -16,14 +16,13 @@ from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
 from spola.checkpoint.base import describe_base
 from spola.checkpoint.contents import model_files
-from spola.checkpoint.errors import CheckpointError, DamageError
 from spola.checkpoint.load import load
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED
 from spola.checkpoint.naming import Optimizers
 from spola.checkpoint.parts import find_part
 from spola.checkpoint.save import Save
 from spola.checkpoint.snapshot import Snapshot
-from spola.checkpoint.storage import Folder, PathLike
+from spola.storage import CheckpointError, DamageError, Folder, PathLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -17,13 +17,12 @@ from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
 from spola.checkpoint.commit import merge
 from spola.checkpoint.contents import model_files
-from spola.checkpoint.errors import CheckpointError, DamageError
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest, write_manifest
 from spola.checkpoint.naming import Optimizers
 from spola.checkpoint.parts import Part, find_part
 from spola.checkpoint.snapshot import Snapshot
-from spola.checkpoint.storage import Folder, PathLike
 from spola.checkpoint.tensorfile import DTYPE_NAMES, write_tensors
+from spola.storage import CheckpointError, DamageError, Folder, PathLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PATIENCE_AT_EXIT = 10.0  # Seconds. The interpreter waits for the thread, which must not wait for a dead peer for ever.
-_RANK_FILE = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.(safetensors|record)(\.partial)?")
+_RANK_FILE = re.compile(r"rank-\d{5,}-[0-9a-f]{8}\.(safetensors|record)(\..*partial)?")
 
 
 def _settle(future: Future[T], work: Callable[[], T]) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
-from spola.checkpoint.errors import DamageError
-from spola.checkpoint.storage import Folder
+from spola.storage import DamageError, Folder
 
 CHUNK = 4 << 20  # Bytes that one checksum covers. Part of the format.
 

@@ -17,9 +17,9 @@ from typing import IO, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from spola.checkpoint.storage import PathLike
 from spola.fleet.fs import FileSystem
 from spola.fleet.slots import Batch, LineError, Samples, Slot
+from spola.storage import PathLike
 
 _BLOCK = 1 << 20
 _LONGEST_LINE = 16 << 20

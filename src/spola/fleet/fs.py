@@ -1,103 +1,15 @@
-"""Fleet's file systems, on fsspec."""
+"""Fleet's file systems, on the storage layer."""
 
-import contextlib
 import os
 import posixpath
-import secrets
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
-from spola.checkpoint.storage import PathLike
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """A path on its file system. Only those calls of fsspec are used that take a name as it is, never as a pattern."""
-
-    fs: Any
-    path: str
-
-    def __truediv__(self, name: str) -> "_Entry":
-        return _Entry(self.fs, posixpath.join(self.path, name))
-
-    @property
-    def is_flat(self) -> bool:
-        """An object store has no directories, and no rename."""
-        return bool(self.fs.async_impl)
-
-    @property
-    def kind(self) -> str | None:
-        """fsspec's `exists` and `isdir` would take any error for absence."""
-        self.fs.invalidate_cache()
-        try:
-            return str(self.fs.info(self.path)["type"])
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    def children(self) -> dict[str, bool]:
-        """Whether each is a directory, by name."""
-        self.fs.invalidate_cache()
-        found = {}
-        for info in self.fs.ls(self.path, detail=True):
-            if (path := info["name"].rstrip("/")) != self.path:
-                kind = _Entry(self.fs, path).kind if info.get("islink") else info["type"]
-                found[posixpath.basename(path)] = kind == "directory"
-        return dict(sorted(found.items()))
-
-    def make_directory(self) -> None:
-        if not self.is_flat:
-            self.fs.makedirs(self.path, exist_ok=True)
-        elif (kind := self.kind) is None:
-            self.fs.pipe_file(f"{self.path}/", b"")  # The marker that Hadoop and the stores' consoles write too.
-        elif kind != "directory":
-            raise FileExistsError(f"{self.path} is a file, so it cannot be made a directory.")
-
-    def make_parent(self) -> None:
-        if not self.is_flat:
-            self.fs.makedirs(posixpath.dirname(self.path), exist_ok=True)
-
-    def objects(self) -> list[str]:
-        return list(self.fs.find(self.path)) if self.kind == "directory" else [self.path]
-
-    def remove(self) -> None:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if not self.is_flat:
-                self.fs.rm(self.path, recursive=True)
-            for path in self.objects() if self.is_flat else ():
-                self.fs.rm_file(path)
-
-    def rename(self, target: "_Entry") -> None:
-        if not self.is_flat:
-            return self.fs.mv(self.path, target.path, recursive=True)  # type: ignore[no-any-return]
-        for path in self.objects():
-            copy = target.path + path.removeprefix(self.path)
-            if path.endswith("/"):  # A directory's marker, whose slash cp_file would drop.
-                self.fs.pipe_file(copy, b"")
-            else:
-                self.fs.cp_file(path, copy)
-        self.remove()
-
-    def replace(self, target: "_Entry") -> None:
-        """What the target held is removed only once this entry is in its place."""
-        target.make_parent()
-        if target.kind is None:
-            return self.rename(target)
-        target.rename(old := target.beside("old"))
-        try:
-            self.rename(target)
-        except BaseException:
-            old.rename(target)
-            raise
-        old.remove()
-
-    def beside(self, suffix: str) -> "_Entry":
-        return _Entry(self.fs, posixpath.join(posixpath.dirname(self.path), f".{secrets.token_hex(8)}.{suffix}"))
+from spola.storage import PathLike
+from spola.storage.entry import Entry, locate
+from spola.storage.writers import new_writer
 
 
 class FileSystem:
@@ -165,7 +77,7 @@ class FileSystem:
         if source.fs != target.fs:
             raise ValueError(f"{src} and {dst} are on different storage: use download and upload.")
         _check(source, target, overwrite)
-        source.replace(target)
+        _replace(source, target)
 
     def upload(self, local_path: PathLike, fs_path: PathLike, *, overwrite: bool = False) -> None:
         """Copies a file or directory to `fs_path`, or into it if that is a directory. A failure changes nothing."""
@@ -186,27 +98,22 @@ class FileSystem:
         """A file, to read its bytes."""
         entry = self._entry(path)
         entry.fs.invalidate_cache()
-        return Path(entry.path).open("rb") if isinstance(entry.fs, LocalFileSystem) else entry.fs.open(entry.path, "rb")
+        return Path(entry.path).open("rb") if entry.is_local else entry.fs.open(entry.path, "rb")
 
     def need_upload_download(self) -> bool:
         """Whether its files are elsewhere than on this machine's disks."""
         return self._url.partition("://")[0] not in ("", "file", "local")
 
-    def _entry(self, path: PathLike) -> _Entry:
-        if not (name := os.fspath(path)):
-            raise ValueError("The path is empty. Give a path or a storage URL.")
-        if "://" in name:
-            fs, name = self._connect(name)
-        elif self._url:
-            fs, root = self._connect(self._url)
-            name = f"{root.rstrip('/')}/{name.lstrip('/')}"
-        else:
-            fs, name = LocalFileSystem(), str(Path(name).expanduser().absolute())
-        return _Entry(fs, name.rstrip("/") or "/")
+    def _entry(self, path: PathLike) -> Entry:
+        if "://" in (name := os.fspath(path)):
+            return self._connect(name)
+        if name and self._url:
+            return self._connect(self._url) / name.strip("/")
+        return locate(name)
 
-    def _connect(self, url: str) -> tuple[Any, str]:
+    def _connect(self, url: str) -> Entry:
         ours = not self._url or url.partition("://")[0] == self._url.partition("://")[0]
-        return fsspec.url_to_fs(url, **self._options if ours else {})  # type: ignore[no-any-return]
+        return locate(url, **self._options if ours else {})
 
 
 class LocalFS(FileSystem):
@@ -232,7 +139,7 @@ class HDFSClient(FileSystem):
         super().__init__(url, **options if url.startswith("hdfs://") else {})
         self._home = Path(hadoop_home).expanduser() if hadoop_home else None
 
-    def _connect(self, url: str) -> tuple[Any, str]:
+    def _connect(self, url: str) -> Entry:
         if url.startswith("hdfs://") and self._home:
             # Arrow finds libhdfs by the first variable, and Java by the second.
             os.environ["HADOOP_HOME"] = str(self._home)
@@ -242,10 +149,10 @@ class HDFSClient(FileSystem):
         return super()._connect(url)
 
 
-def _check(source: _Entry, target: _Entry, overwrite: bool) -> None:
+def _check(source: Entry, target: Entry, overwrite: bool) -> None:
     if source.kind is None:
         raise FileNotFoundError(f"{source.path} does not exist.")
-    settle = os.path.realpath if isinstance(source.fs, LocalFileSystem) else posixpath.normpath
+    settle = os.path.realpath if source.is_local else posixpath.normpath
     first, second = (settle(entry.path).rstrip("/") + "/" for entry in (source, target))
     if source.fs == target.fs and (first.startswith(second) or second.startswith(first)):
         raise ValueError(f"{source.path} cannot take the place of {target.path}, since one holds or is the other.")
@@ -253,23 +160,41 @@ def _check(source: _Entry, target: _Entry, overwrite: bool) -> None:
         raise FileExistsError(f"{target.path} exists already. Pass overwrite=True to replace it.")
 
 
-def _copy(source: _Entry, target: _Entry, copy_file: Callable[[str, str], object], overwrite: bool) -> None:
+def _beside(entry: Entry, suffix: str) -> Entry:
+    return entry.parent / f".{new_writer()}.{suffix}"
+
+
+def _replace(source: Entry, target: Entry) -> None:
+    """What the target held is removed only once the source is in its place."""
+    target.make_parent()
+    if target.kind is None:
+        return source.rename(target)
+    target.rename(old := _beside(target, "old"))
+    try:
+        source.rename(target)
+    except BaseException:
+        old.rename(target)
+        raise
+    old.remove()
+
+
+def _copy(source: Entry, target: Entry, copy_file: Callable[[str, str], object], overwrite: bool) -> None:
     if target.kind == "directory":
         target /= posixpath.basename(source.path)
     _check(source, target, overwrite)
     if target.is_flat and source.kind == "file" and target.kind != "directory":
         copy_file(source.path, target.path)  # An object appears whole or not at all.
         return
-    (partial := target.beside("partial")).make_parent()
+    (partial := _beside(target, "partial")).make_parent()
     try:
         for one, other in _files(source, partial):
             copy_file(one.path, other.path)
-        partial.replace(target)
+        _replace(partial, target)
     finally:
         partial.remove()
 
 
-def _files(source: _Entry, target: _Entry) -> Iterator[tuple[_Entry, _Entry]]:
+def _files(source: Entry, target: Entry) -> Iterator[tuple[Entry, Entry]]:
     """Each file under `source` with its place under `target`, whose directories this makes."""
     if source.kind != "directory":
         yield source, target

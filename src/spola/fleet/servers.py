@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from spola.checkpoint.storage import PathLike
 from spola.fleet import job, table_files, worker
 from spola.sparse.client import Local
 from spola.sparse.server import Server
 from spola.sparse.table import Tables
 from spola.sparse.wire import Wire
+from spola.storage import PathLike
 
 _loaded: tuple[job.Job, Tables] | None = None
 

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from spola.channel import pool
-from spola.checkpoint.errors import CheckpointError, DamageError
-from spola.checkpoint.storage import Folder, PathLike
 from spola.checkpoint.tensorfile import bytes_of, check_file, checksum, read_chunks, write_tensors
 from spola.sparse.table import Spec, Tables
+from spola.storage import CheckpointError, DamageError, Folder, PathLike
 
 _MANIFEST = "tables.json"
 _FORMAT = 1

@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spola.channel.errors import MismatchError
-from spola.checkpoint.errors import CheckpointError
-from spola.checkpoint.storage import PathLike
 from spola.fleet import job, table_files
 from spola.fleet.roles import Role
 from spola.parallel.model import agree, outline
 from spola.sparse.client import Client, Local, Update
 from spola.sparse.table import Sorted, Spec, add_up
 from spola.sparse.wire import Wire
+from spola.storage import CheckpointError, PathLike
 
 
 class _Aim(IntEnum):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spola.checkpoint.storage import Folder
+from spola.storage import Folder
 from spola.train.metrics import EXCHANGE, NAME
 
 _CHUNK_BYTES = 16 << 20

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from spola.checkpoint.storage import Folder
+from spola.storage import Folder
 
 NAME, EXCHANGE = "metrics.jsonl", "exchange.jsonl"
 

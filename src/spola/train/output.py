@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from spola.checkpoint import export_model
 from spola.checkpoint.adapter import export_adapter
-from spola.checkpoint.storage import Folder
+from spola.storage import Folder
 from spola.train.metrics import EXCHANGE, NAME, LocalMetrics, RemoteMetrics
 from spola.train.settings import Settings
 

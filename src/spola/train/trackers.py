@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spola.checkpoint.storage import Folder
+from spola.storage import Folder
 from spola.train.settings import Settings
 
 _WANDB_ID = "wandb.id"

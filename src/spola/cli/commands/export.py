@@ -31,7 +31,7 @@ def run(options: Options) -> None:
     from spola.checkpoint import CheckpointError, export_model
     from spola.checkpoint.adapter import export_adapter
     from spola.checkpoint.run import find_checkpoint
-    from spola.checkpoint.storage import Folder
+    from spola.storage import Folder
 
     try:
         checkpoint = find_checkpoint(options.checkpoint, options.step)

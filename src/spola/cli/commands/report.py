@@ -20,7 +20,7 @@ class Options:
 
 def run(options: Options) -> None:
     from spola.checkpoint import CheckpointError
-    from spola.checkpoint.storage import Folder
+    from spola.storage import Folder
     from spola.train.history import History
     from spola.train.report import render
 

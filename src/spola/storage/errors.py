@@ -1,8 +1,11 @@
-"""The errors of checkpoints."""
+"""The errors of storage."""
 
 
 class CheckpointError(OSError):
-    """A checkpoint could not be written or read. It is raised on every rank, and names the file."""
+    """A checkpoint or another stored file could not be written or read. It names the file.
+
+    A collective call raises it on every rank.
+    """
 
 
 class DamageError(CheckpointError):

@@ -1,0 +1,7 @@
+"""Files on disks and behind storage URLs: names taken literally, writes that are whole or absent, and leases."""
+
+from spola.storage.entry import PathLike
+from spola.storage.errors import CheckpointError, DamageError
+from spola.storage.folder import Folder
+
+__all__ = ["CheckpointError", "DamageError", "Folder", "PathLike"]
