@@ -1,13 +1,15 @@
+import mmap
 import os
+import resource
 import signal
 import time
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.multiprocessing import start_processes
 
 from spola.launch import Devices, choose_devices, launch
 
@@ -44,7 +46,7 @@ def test_ranks_can_use_threads_after_the_caller_has():
 
 
 def test_ranks_can_start_afresh_as_those_on_gpus_do(monkeypatch):
-    monkeypatch.setattr("spola.launch.start_processes", lambda *args, start_method: start_processes(*args))
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: get_context("spawn"))
     assert launch(total_of_ranks, 10, ranks=2, threads=1) == (21, 1)
 
 
@@ -74,16 +76,51 @@ def test_a_failure_is_one_message_that_names_its_cause(failure, message, capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_no_ranks_is_refused():
-    with pytest.raises(SystemExit, match="--ranks is 0"):
-        launch(print, ranks=0)
+@pytest.mark.parametrize("ranks", [0, 100_000])
+def test_too_few_or_too_many_ranks_are_refused(ranks):
+    with pytest.raises(SystemExit, match=f"--ranks is {ranks}, but one host runs 1 to 1,024"):
+        launch(print, ranks=ranks)
+
+
+def test_more_ranks_than_the_host_can_start_is_one_message_and_leaves_none(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = set(active_children())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 10, hard))
+    try:
+        with pytest.raises(SystemExit, match=r"--ranks is 500, but this host could start only \d+: Too many open"):
+            launch(idle, tmp_path, ranks=500)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert set(active_children()) == before
+
+
+def allocate_for_a_file():
+    try:
+        bytearray(1 << 60)
+    except MemoryError as error:
+        raise ValueError("a.jsonl cannot be read") from error
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [lambda: torch.empty(1 << 58), lambda: numpy.empty(1 << 58), lambda: mmap.mmap(-1, 1 << 60), allocate_for_a_file],
+)
+def test_running_out_of_memory_is_one_line_whoever_allocates(failure):
+    with pytest.raises(SystemExit, match=r"^Rank 1 ran out of memory \(.+\)\. Use less\.$"):
+        launch(fail_on_rank_1, failure, ranks=2, memory_advice="Use less.")
+
+
+def test_a_stopped_rank_that_no_peer_waits_for_is_told_of_and_ends_at_the_timeout(monkeypatch, capfd):
+    monkeypatch.setattr("spola.launch.local.NOTICE_SECONDS", 1)
+    with pytest.raises(SystemExit, match=r"Rank 0 .* has been stopped for 2 s. That is past the timeout"):
+        launch(signal.raise_signal, signal.SIGSTOP, ranks=1, timeout=1.5)
+    assert "has been stopped for 1 s. `kill -CONT" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("gpus", "device", "ranks", "expected"),
     [
         (0, "auto", None, Devices("cpu", 2)),
-        (0, "auto", 0, Devices("cpu", 0)),
         (4, "cpu", 9, Devices("cpu", 9)),
         (4, "auto", None, Devices("cuda", 4)),
         (4, "cuda", 3, Devices("cuda", 3)),

@@ -6,10 +6,12 @@ import resource
 import signal
 import statistics
 import time
+from datetime import timedelta
 from multiprocessing import get_context
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.run as torchrun
 
 from spola.train.step import Trainer
@@ -143,6 +145,43 @@ def test_a_step_that_is_not_finite_stops_the_run_unsaved_and_names_its_samples(r
         runs.train(save_every=1)
     assert str(unbroken.column("samples")[2]) in str(failure.value)
     assert runs.saved_steps() == runs.column("step") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("stall", "why", "layout"),
+    [
+        (lambda: signal.raise_signal(signal.SIGSTOP), "does not answer", {}),
+        (lambda: time.sleep(100), "is still in tests.train.test_failures.<lambda>", {"ranks": 3, "expert_parallel": 1}),
+    ],
+)
+def test_a_late_rank_is_named_early_and_ends_the_run_at_the_timeout(
+    runs, before_step, monkeypatch, capfd, stall, why, layout
+):
+    def stall_rank_1(trainer):
+        for group in {dist.group.WORLD, trainer.mesh.data, *trainer.mesh.experts.get_all_groups()}:
+            assert group.timeout == 100
+            group.set_timeout(timedelta(seconds=3))  # Starting may take longer than that on a busy machine.
+        if trainer.mesh.rank == 1:
+            stall()
+
+    monkeypatch.setattr("spola.launch.local.NOTICE_SECONDS", 1)
+    before_step(2, stall_rank_1)
+    with pytest.raises(SystemExit, match=r"timed out after 3 s .*rank 1 is late"):
+        runs.train(timeout=100, **layout)
+    assert re.search(rf"waiting for 1 s in step 2:\n  rank 1 \(process \d+ on .*\) {why}.*\nA", capfd.readouterr().err)
+
+
+def test_a_step_that_is_slow_on_every_rank_is_no_stall(runs, before_step, monkeypatch, capfd):
+    monkeypatch.setattr("spola.launch.local.NOTICE_SECONDS", 1)
+    before_step(2, lambda _: time.sleep(1.6))
+    runs.train(steps=2)
+    assert "in step 2" not in capfd.readouterr().err
+
+
+def test_running_out_of_memory_names_the_flags_that_help(runs, before_step):
+    before_step(1, lambda _: torch.empty(1 << 58))
+    with pytest.raises(SystemExit, match=r"^Rank . ran out of memory .*--micro-batch.*--recompute.*--dry-run.*$"):
+        runs.train()
 
 
 def under_torchrun(words, folder, restarts):

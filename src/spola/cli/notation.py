@@ -9,9 +9,8 @@ import numpy as np
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from spola import limits
 from spola.resharding import Layout
-
-MOST_RANKS = 1 << 17
 
 _PLACEMENT = re.compile(
     r"""(?: (?:replicate|r) (?:\(\))?
@@ -48,8 +47,8 @@ def _read_mesh(text: str) -> Any:
     shape = read_shape(found["shape"] or found["grid"] or "")
     runs = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span] or [range(math.prod(shape))]
     size = sum(max(0, run.stop - run.start) for run in runs)
-    if not 0 < size <= MOST_RANKS:
-        raise ValueError(f"The mesh {text!r} has {size:,} ranks, but this command draws 1 to {MOST_RANKS:,}.")
+    if not 0 < size <= limits.PLANNED_RANKS:
+        raise ValueError(f"The mesh {text!r} has {size:,} ranks, but this command draws 1 to {limits.PLANNED_RANKS:,}.")
     if shape and math.prod(shape) != size:
         raise ValueError(f"The mesh {text!r} lists {size} ranks, but its shape needs {math.prod(shape)}.")
     return np.reshape([rank for run in runs for rank in run], shape or -1)

@@ -3,10 +3,12 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from spola.terminal import say
 from spola.train.config_file import read_config
 from spola.train.settings import Settings
 
@@ -21,6 +23,11 @@ class RunOptions(Settings):
 
 
 Options = TypeVar("Options", bound=RunOptions)
+Result = TypeVar("Result")
+
+_MEMORY_ADVICE = (
+    "Lower --micro-batch, or add --recompute. `spola train --dry-run` with the same flags shows what each rank holds."
+)
 
 
 def from_config_file(options: Options) -> Options:
@@ -35,17 +42,15 @@ def from_config_file(options: Options) -> Options:
 
 
 def settings_of(options: RunOptions) -> Settings:
-    """Exits with one message if no run can use them."""
+    """Raises ValueError if no run can use them."""
+    settings = Settings(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)})
+    settings.check()
+
     from spola.train.layout import with_strategy
 
-    settings = Settings(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)})
-    try:
-        settings.check()
-        settings, warning = with_strategy(settings)
-    except ValueError as error:
-        sys.exit(str(error))
+    settings, warning = with_strategy(settings)
     if warning is not None and os.environ.get("RANK", "0") == "0":
-        print(f"--strategy: {warning}", file=sys.stderr)
+        say(f"--strategy: {warning}")
     return settings
 
 
@@ -55,3 +60,18 @@ def place(settings: Settings) -> tuple[Settings, "Devices"]:
 
     devices = choose_devices(settings.device, settings.ranks)
     return dataclasses.replace(settings, device=devices.type), devices
+
+
+def launch_run(function: Callable[..., Result], settings: Settings, devices: "Devices", *args: object) -> Result | None:
+    """Calls `function(settings, *args)` on every rank."""
+    from spola.launch import launch
+
+    return launch(
+        function,
+        settings,
+        *args,
+        ranks=devices.ranks,
+        backend=devices.backend,
+        timeout=settings.timeout,
+        memory_advice=_MEMORY_ADVICE,
+    )

@@ -1,6 +1,7 @@
 """Which ranks share the batch, the dense parameters and the experts."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from spola.channel.roster import roster_of
 from spola.parallel.degrees import Degrees, fit_degrees
 
 
@@ -75,15 +77,21 @@ def mesh_of(degrees: Degrees, device_type: str = "cpu") -> Mesh:
     if not dist.is_initialized():
         return Mesh(device)
 
+    # torch gives a new group its own default timeout, not the default group's.
+    timeout = timedelta(seconds=roster_of(dist.group.WORLD).timeout)
+
     def grid(**sizes: int) -> DeviceMesh:
-        return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():
+            group.set_timeout(timeout)
+        return mesh
 
     replicas, shards = degrees.expert_replicas, degrees.expert_sharding
     # Gradients travel on groups of their own: when they start, among the tokens' calls, may differ by rank.
-    data = everyone = dist.new_group()
+    data = everyone = dist.new_group(timeout=timeout)
     if degrees.tensor > 1:
         columns = [list(range(first, degrees.ranks, degrees.tensor)) for first in range(degrees.tensor)]
-        data, _ = dist.new_subgroups_by_enumeration(columns)
+        data, _ = dist.new_subgroups_by_enumeration(columns, timeout)
     cuts_dense = degrees.data < degrees.ranks
     return Mesh(
         device,

@@ -1,6 +1,7 @@
 """Which elements of a tensor each rank of a mesh holds. Pure: no process group is needed."""
 
 import itertools
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ import numpy as np
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+
+from spola import limits
 
 REDUCTIONS = ("sum", "avg", "max", "min")
 
@@ -44,15 +47,30 @@ class Cut(NamedTuple):
         """What is left of the indices `runs` on the ranks at position `part` of the axis."""
         length = sum(map(len, runs))
         kept: list[range] = []
+        index = passed = 0  # The run that has been reached, and how many indices lie before it.
         for group in range(min(self.groups, length)):
             wanted = _chunk(_chunk(range(length), self.groups, group), self.parts, part)
-            passed = 0
-            for run in runs:
-                if found := run[max(wanted.start - passed, 0) : max(wanted.stop - passed, 0)]:
+            while wanted:
+                if found := runs[index][wanted.start - passed : wanted.stop - passed]:
                     start = kept.pop().start if kept and kept[-1].stop == found.start else found.start
                     kept.append(range(start, found.stop))
-                passed += len(run)
+                    wanted = wanted[len(found) :]
+                else:
+                    index, passed = index + 1, passed + len(runs[index])
         return kept
+
+
+def require_few_blocks(shape: Sequence[int], ranks: int, *layouts: list[list[Cut]]) -> None:
+    """Planning visits each block that strided shards make. A move between `layouts` has the cuts of all."""
+    strides = [
+        max(sum(min(cut.groups, size) - 1 for cut in cuts[dim]) + 1 for cuts in layouts) if size else 1
+        for dim, size in enumerate(shape)
+    ]
+    if (blocks := math.prod(strides) * ranks) > max(ranks, limits.STRIDED_BLOCKS):
+        raise ValueError(
+            f"Strided shards cut a tensor of shape {list(shape)} into {blocks:,} blocks on {ranks:,} ranks, but the "
+            f"limit is {limits.STRIDED_BLOCKS:,}. Use a smaller split_factor, or reshape the tensor and use Shard."
+        )
 
 
 def _chunk(indices: range, parts: int, part: int) -> range:
@@ -191,7 +209,10 @@ class Layout:
                         f"{ndim} dimensions."
                     )
                 cuts[placement.dim].append(Cut(axis, self.mesh_shape[axis], int(getattr(placement, "split_factor", 1))))
-        return [_as_order(along) or along for along in cuts]
+        cuts = [_as_order(along) or along for along in cuts]
+        if any(cut.groups > 1 for along in cuts for cut in along):
+            require_few_blocks(shape, len(self.ranks), cuts)
+        return cuts
 
     def _fitted(self, shape: Sequence[int]) -> "Layout":
         """The layout with dimensions counted from the front. Raises unless it fits a tensor of `shape`."""

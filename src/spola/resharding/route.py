@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.distributed.tensor import Partial
 
-from spola.resharding.layout import Cut, Layout
+from spola.resharding.layout import Cut, Layout, require_few_blocks
 from spola.resharding.move import Move, Tiling, Transfer
 
 _SMALL_ELEMENTS = 1 << 20
@@ -74,6 +74,7 @@ class Route:
         same_shards = self.same_mesh and self.source_cuts == self.target_cuts
         self.changes_nothing = same_shards and not self.reduced_axes and not self.summand_axes
         self.ranks = tuple(sorted({*source.ranks, *target.ranks}))
+        require_few_blocks(shape, max(len(source.ranks), len(target.ranks)), self.source_cuts, self.target_cuts)
         self._meshes = [np.reshape(layout.ranks, layout.mesh_shape) for layout in (source, target)]
         self._lanes: dict[tuple[int, ...], _Lane] = {}
         self.passes = lru_cache(maxsize=8)(self._passes)

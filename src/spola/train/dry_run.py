@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from spola import limits
 from spola.moe.experts import holds_experts
 from spola.parallel.blocks import find_blocks
 from spola.parallel.cuts import Cut, plan_cuts
@@ -18,7 +19,6 @@ from spola.train.layout import micro_batch_of, recipe_of
 from spola.train.model import outline_model
 from spola.train.settings import Settings
 
-_MOST_RANKS = 1 << 17
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")  # As transformers' configs call it.
 
 
@@ -45,8 +45,8 @@ class Forecast:
 
 def forecast(settings: Settings, ranks: int) -> Forecast:
     """Reads the model's config, and no weights or data."""
-    if ranks > _MOST_RANKS:
-        raise ValueError(f"--ranks is {ranks}, but a dry run takes up to {_MOST_RANKS}.")
+    if ranks > limits.PLANNED_RANKS:
+        raise ValueError(f"--ranks is {ranks}, but a dry run takes up to {limits.PLANNED_RANKS}.")
     return _Estimate(settings, ranks).forecast()
 
 

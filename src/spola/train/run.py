@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import signal
-import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
 from spola.parallel.experts import exchange_of
 from spola.parallel.mesh import Mesh
+from spola.terminal import say
 from spola.train.evaluate import evaluate, require_examples_apart
 from spola.train.exchange_log import ExchangeLog
 from spola.train.identity import has_other_data, refuse_changes, require_agreement
@@ -28,6 +28,7 @@ from spola.train.settings import DEMO_STEPS, PATHS, Settings, flag
 from spola.train.signals import catching_signals
 from spola.train.step import Trainer
 from spola.train.stream import Draw, Stream
+from spola.train.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,14 @@ class Outcome:
 
 def train(settings: Settings) -> Outcome:
     """Trains on the ranks of the default group, going on from the last checkpoint if there is one. Collective."""
-    mesh = build_mesh(settings)
-    with contextlib.ExitStack() as stack:
-        return _Run(settings, mesh, stack).execute()
+    watchdog = Watchdog(settings.timeout)
+    with watchdog.watching(), contextlib.ExitStack() as stack:
+        return _Run(settings, build_mesh(settings), stack, watchdog).execute()
 
 
 class _Run:
-    def __init__(self, settings: Settings, mesh: Mesh, stack: contextlib.ExitStack) -> None:
-        self.settings, self.mesh, self.stack = settings, mesh, stack
+    def __init__(self, settings: Settings, mesh: Mesh, stack: contextlib.ExitStack, watchdog: Watchdog) -> None:
+        self.settings, self.mesh, self.stack, self.watchdog = settings, mesh, stack, watchdog
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if self.rank != 0:
             transformers.logging.set_verbosity_error()
@@ -160,10 +161,10 @@ class _Run:
     def _take_steps(self, steps: int, epochs: int | None) -> None:
         settings, trainer, first = self.settings, self.trainer, self.step
         last = min(steps, settings.stop_after or steps)
+        opening: dict[str, Any] = {"resumed_from": first} if first else {}
+        if self.inputs.held_out and not first:  # There is nothing to save yet, so a signal ends this at once.
+            opening["initial_eval_loss"] = evaluate(trainer, self.inputs.held_out)["eval_loss"]
         with catching_signals(self.mesh.device) as caught, show_progress(first, steps, visible=self.rank == 0) as show:
-            opening: dict[str, Any] = {"resumed_from": first} if first else {}
-            if self.inputs.held_out and not first:
-                opening["initial_eval_loss"] = evaluate(trainer, self.inputs.held_out)["eval_loss"]
             self.exchange_log.drop_waits()
             started = time.perf_counter()
             for draw in self.stream.draws(epochs):
@@ -188,6 +189,7 @@ class _Run:
                 self.checkpoints.poll()
 
     def _take_step(self, draw: Draw, steps: int, started: float) -> dict[str, Any]:
+        self.watchdog.stage = f"in step {self.step + 1}"
         lr = self.settings.learning_rate(self.step + 1, steps)
         self.trainer.reseed(self.step, self.mesh.rank)  # So dropout has no state to save.
         result = self.trainer.step(draw.batch, lr)
@@ -199,6 +201,7 @@ class _Run:
                 f"with --skip-positions {draw.start}:{draw.end}."
             )
         self.step, self.stream.position, self.loss = self.step + 1, draw.end, result.loss
+        self.watchdog.stage = f"after step {self.step}"
         seconds = time.perf_counter() - started
         return {
             "step": self.step,
@@ -240,7 +243,7 @@ class _Run:
 
     def _say(self, *lines: str) -> None:
         if self.rank == 0:
-            print(*lines, sep="\n", file=sys.stderr)
+            say(*lines)
 
 
 def _divides(every: int, step: int) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
+from spola import limits
+
 DEMO_STEPS = 550
 PATHS = ("model", "tokenizer", "chat_template", "data", "eval_data", "out", "strategy")
 """Settings that may be spelt otherwise on each host."""
@@ -153,6 +155,13 @@ class Settings:
             for number in value if isinstance(value, tuple) else [] if value is None else [value]:
                 if not least <= number < math.inf:
                     raise ValueError(f"{flag(name)} is {number}, but it must be a number of at least {least}.")
+                if number > (most := _MOST.get(name, math.inf)):
+                    raise ValueError(f"{flag(name)} is {number}, but the limit is {most:,}.")
+        if (tokens := self.global_batch * self.seq_len) > limits.STEP_TOKENS:
+            raise ValueError(
+                f"--global-batch {self.global_batch} x --seq-len {self.seq_len} is {tokens:,} tokens a step, but the "
+                f"limit is {limits.STEP_TOKENS:,}. Lower one of them."
+            )
         for name in ("model", "tokenizer", "out", "sample", "column", "chat_template", "wandb", "strategy"):
             if getattr(self, name) == "":
                 raise ValueError(f"{flag(name)} is empty. Give it a value, or leave it out.")
@@ -219,6 +228,14 @@ _LEAST = {
     **dict.fromkeys(["weights", "lora_alpha", "balance_coef", "z_loss", "bias_rate", "eval_every", "stats_every"], 0),
     **dict.fromkeys(["lora", "eval_samples", "timeout"], 1),
     "seq_len": 2,
+}
+_MOST = {
+    **dict.fromkeys(["steps", "epochs", "warmup_steps"], limits.COUNT),
+    **dict.fromkeys(["ranks", "expert_parallel", "sharding", "tensor_parallel"], limits.PLANNED_RANKS),
+    "global_batch": limits.GLOBAL_BATCH,
+    "seq_len": limits.SEQ_LEN,
+    "lora": limits.LORA_RANK,
+    "timeout": limits.TIMEOUT_SECONDS,
 }
 _NEEDS = {
     "lora": ("model",),

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
+from spola.interrupts import STOP_SIGNALS
+
 
 @contextlib.contextmanager
 def catching_signals(device: torch.device) -> Iterator[Callable[[], int]]:
@@ -19,8 +21,7 @@ def catching_signals(device: torch.device) -> Iterator[Callable[[], int]]:
             dist.all_reduce(number, dist.ReduceOp.MAX)
         return int(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in STOP_SIGNALS}
     try:
         yield agree
     finally:

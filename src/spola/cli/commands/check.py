@@ -8,7 +8,7 @@ import math
 import sys
 from dataclasses import dataclass
 
-from spola.cli.run_options import RunOptions, from_config_file, place, settings_of
+from spola.cli.run_options import RunOptions, from_config_file, launch_run, place, settings_of
 from spola.cli.table import print_records
 
 
@@ -29,10 +29,9 @@ def run(options: Options) -> None:
         sys.exit(f"--tolerance is {options.tolerance}, but it must be a number of at least 0.")
     settings, devices = place(settings_of(options))
 
-    from spola.launch import launch
     from spola.train.check import check
 
-    comparison = launch(check, settings, options.tolerance, ranks=devices.ranks, backend=devices.backend)
+    comparison = launch_run(check, settings, devices, options.tolerance)
     if comparison is None:
         return
     records = [

@@ -40,12 +40,9 @@ def run(options: Options) -> None:
     dtype = vars(torch).get(options.dtype.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         sys.exit(f"--dtype is {options.dtype!r}, but it must be one of torch's, such as float32 or bfloat16.")
-    try:
-        source = read_layout(options.mesh, " ".join(options.source))
-        target = read_layout(options.target_mesh or options.mesh, " ".join(options.target))
-        plan = plan_reshard(read_shape(" ".join(options.shape)), source, target)
-    except ValueError as error:
-        sys.exit(str(error))
+    source = read_layout(options.mesh, " ".join(options.source))
+    target = read_layout(options.target_mesh or options.mesh, " ".join(options.target))
+    plan = plan_reshard(read_shape(" ".join(options.shape)), source, target)
     if options.rank is not None and options.rank not in plan.ranks:
         sys.exit(f"--rank is {options.rank}, but it must be in one of the meshes.")
     Console(markup=False, highlight=False).print(draw_plan(plan, dtype, options.rank))

@@ -5,10 +5,12 @@ With no arguments, a small model learns from the source of Python's standard lib
 
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from spola.cli.run_options import RunOptions, from_config_file, place, settings_of
+from spola import limits
+from spola.cli.run_options import RunOptions, from_config_file, launch_run, place, settings_of
 from spola.terminal import printable
 from spola.train.settings import Settings
 
@@ -37,12 +39,13 @@ def run(options: Options) -> None:
         return
     settings, devices = place(settings)
 
-    from spola.launch import launch
     from spola.train.run import train
 
-    outcome = launch(train, settings, ranks=devices.ranks, backend=devices.backend)
+    outcome = launch_run(train, settings, devices)
     if outcome is not None:
-        _report(outcome)
+        print(printable("\n".join(_report(outcome))))
+        if outcome.signal:
+            sys.exit(128 + outcome.signal)
 
 
 def _dry_run(settings: Settings) -> None:
@@ -51,38 +54,31 @@ def _dry_run(settings: Settings) -> None:
     from spola.train.dry_run import forecast
 
     ranks = settings.ranks or int(os.environ.get("WORLD_SIZE", 0)) or choose_devices(settings.device, None).ranks
-    try:
-        print_forecast(forecast(settings, ranks), settings.seq_len)
-    except (ValueError, OSError) as error:
-        sys.exit(str(error))
+    print_forecast(forecast(settings, ranks), settings.seq_len)
 
 
 def _preview(settings: Settings, count: int) -> None:
     from spola.train.preview import preview
 
-    if count < 1:
-        sys.exit(f"--preview is {count}, but it must be a number of at least 1.")
-    try:
-        print(*preview(settings, count), sep="\n")
-    except (ValueError, OSError) as error:
-        sys.exit(str(error))
+    if not 1 <= count <= limits.COUNT:
+        sys.exit(f"--preview is {count}, but it must be a number of at least 1 and at most {limits.COUNT:,}.")
+    for line in preview(settings, count):
+        print(printable(line))
 
 
-def _report(outcome: "Outcome") -> None:
+def _report(outcome: "Outcome") -> Iterator[str]:
     if outcome.sample is not None:
-        print(f"A sample of what the model writes:\n\n{printable(outcome.sample)}\n")
+        yield f"A sample of what the model writes:\n\n{outcome.sample}\n"
     how = f" on the {outcome.transport} transport" if outcome.steps_taken and outcome.transport else ""
     if outcome.model is None:
-        print(f"Stopped at step {outcome.step} of {outcome.steps}{how}, with a loss of {outcome.loss:.4f}.")
+        yield f"Stopped at step {outcome.step} of {outcome.steps}{how}, with a loss of {outcome.loss:.4f}."
         command = "The same command" if outcome.signal else "The same command without --stop-after"
-        print(f"{command} goes on from {outcome.checkpoint}")
+        yield f"{command} goes on from {outcome.checkpoint}"
     else:
         verb = "Finished" if outcome.steps_taken else "The run is already finished"
-        print(f"{verb} at step {outcome.step}{how}, with a loss of {outcome.loss:.4f}.")
+        yield f"{verb} at step {outcome.step}{how}, with a loss of {outcome.loss:.4f}."
         if outcome.eval_loss is not None:
-            print(f"The held-out loss is {outcome.eval_loss:.4f}.")
+            yield f"The held-out loss is {outcome.eval_loss:.4f}."
         if outcome.adapter is not None:
-            print(f"The adapter is in {outcome.adapter}")
-        print(f"The model is in {outcome.model}")
-    if outcome.signal:
-        sys.exit(128 + outcome.signal)
+            yield f"The adapter is in {outcome.adapter}"
+        yield f"The model is in {outcome.model}"

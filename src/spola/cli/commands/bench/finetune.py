@@ -39,9 +39,6 @@ def run(options: Options) -> None:
     from spola.bench.finetune import Workload, measure
 
     load = Workload(options.model, options.lora, options.global_batch, options.seq_len)
-    try:
-        records = measure(load, ranks=options.ranks, steps=options.steps, slow_peer=options.peer_bfloat16)
-    except ValueError as error:
-        sys.exit(str(error))
+    records = measure(load, ranks=options.ranks, steps=options.steps, slow_peer=options.peer_bfloat16)
     title = f"{load.model}, LoRA of rank {load.lora}; {load.global_batch} x {load.seq_len} tokens a step"
     print_records(title, records, as_json=options.json)

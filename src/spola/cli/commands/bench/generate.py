@@ -1,6 +1,5 @@
 """Time prefill and decoding beside transformers' own set-ups and the bandwidth of memory."""
 
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,12 +35,9 @@ def run(options: Options) -> None:
     from spola.launch import choose_devices
 
     devices = choose_devices(options.device, options.ranks)
-    try:
-        sizes = options.prompt_tokens, options.new_tokens
-        workload = Workload(find_source(options.model), *sizes, options.dtype, devices.type)
-        records = measure(workload, devices, rounds=options.rounds)
-    except (OSError, ValueError) as error:
-        sys.exit(str(error))
+    sizes = options.prompt_tokens, options.new_tokens
+    workload = Workload(find_source(options.model), *sizes, options.dtype, devices.type)
+    records = measure(workload, devices, rounds=options.rounds)
     title = (
         f"{options.model}, {options.dtype}, on {devices.type}: {options.prompt_tokens} tokens in, {options.new_tokens} "
         "out. Speed-ups are over transformers' better set-up."

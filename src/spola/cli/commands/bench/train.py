@@ -3,7 +3,6 @@
 It also measures what expert parallelism, sharding (FSDP) and recompute (gradient checkpointing) do to a rank's memory.
 """
 
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,10 +34,7 @@ def run(options: Options) -> None:
 
     devices = choose_devices(options.device, options.ranks)
     load = Workload(device=devices.type)
-    try:
-        records = measure(load, ranks=devices.ranks, rounds=options.rounds, steps=options.steps)
-    except ValueError as error:
-        sys.exit(str(error))
+    records = measure(load, ranks=devices.ranks, rounds=options.rounds, steps=options.steps)
     title = (
         f"Qwen3-MoE, hidden {load.hidden}, {load.layers} layers, {load.experts} experts of {load.expert_hidden}, "
         f"top-{load.top_k}; {load.global_batch} x {load.seq_len} tokens a step, float32"

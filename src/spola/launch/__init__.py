@@ -1,0 +1,39 @@
+"""Runs a function on every rank: on local ranks that it starts, or as one of the ranks that torchrun started."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from spola.launch.devices import Devices, choose_devices
+from spola.launch.job import Job, under_torchrun
+from spola.launch.local import run_on_local_ranks
+from spola.launch.torchrun import run_as_one_rank
+
+__all__ = ["Devices", "choose_devices", "launch"]
+
+Result = TypeVar("Result")
+
+
+def launch(
+    function: Callable[..., Result],
+    *args: Any,
+    ranks: int,
+    backend: str = "gloo",
+    threads: int | None = None,
+    timeout: float | None = None,
+    memory_advice: str = "",
+) -> Result | None:
+    """Calls `function(*args)` on `ranks` local ranks in a default process group, and gives rank 0's result.
+
+    CPU ranks are forked, so whatever the caller has imported costs them nothing. GPU ranks (a backend with NCCL) start
+    afresh, so `function` and `args` must pickle; "cuda" then means the rank's own GPU. Each rank gets `threads`
+    threads, by default an equal share of the cores. `timeout` is the group's, in seconds, and also how long a local
+    rank may stay stopped. SIGINT and SIGTERM are passed on to the ranks, and a second one kills them.
+
+    A failure on any rank ends them all and raises SystemExit with one message. If memory ran out, `memory_advice` ends
+    that message.
+
+    Under torchrun this process is one rank, `ranks` is ignored, and ranks other than 0 get None.
+    """
+    job = Job(function, args, backend, threads, timeout, memory_advice)
+    result: Result | None = run_as_one_rank(job) if under_torchrun() else run_on_local_ranks(job, ranks)
+    return result
