@@ -8,7 +8,7 @@ FLAGS := -std=c++20 -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthread
 STRICT := $(FLAGS) tests/native/stress.cpp
 PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp csrc/decode.cpp csrc/experts.cpp
 
-.PHONY: run test lint format docs install bench dist test-package test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
+.PHONY: run test lint format docs install bench dist test-package test-kills test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
 
 run: install  ## Train a small MoE on two ranks
 	$(PY) -m spola train
@@ -22,6 +22,9 @@ dist: install  ## An sdist, and a wheel that is built from it, in dist/
 
 test-package: dist  ## Install outside the checkout, from the wheel and from a git URL, and train
 	PYTHON=$(PYTHON) bash tools/check_package.sh dist/*.whl
+
+test-kills: install  ## Kill tiny runs at 1,000 random moments; each must end like the unbroken one
+	$(PY) -m tests.train.kills
 
 test-native:  ## The core's stress test under ThreadSanitizer and AddressSanitizer
 	mkdir -p build

@@ -26,8 +26,8 @@ def s3(endpoint):
         yield fsspec.filesystem("s3")
 
 
-@pytest.fixture(scope="session")
-def endpoint():
+@contextmanager
+def s3_server():
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -37,3 +37,9 @@ def endpoint():
         fs.mkdir("bucket")
     yield address
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    with s3_server() as address:
+        yield address

@@ -18,6 +18,8 @@ import torch.distributed as dist
 
 from spola.checkpoint import CheckpointError, Checkpoints, load_checkpoint, save_checkpoint, snapshot
 from spola.checkpoint import save as save_module
+from spola.checkpoint.manifest import read_manifest, write_manifest
+from spola.storage import Folder
 from tests.checkpoint.models import assert_same, flip, on_first_rank, step, trained
 from tests.ranks import Ranks
 
@@ -76,11 +78,21 @@ def test_a_refusal_or_a_newer_format_is_no_reason_to_go_back(tmp_path):
     run(tmp_path, 2)
     with pytest.raises(ValueError, match=r"refused \{'steps': 2\}"):
         resume(tmp_path, check=refuse)
-    manifest = tmp_path / "step-00000002/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 7'))
+    newest = Folder(tmp_path / "step-00000002")
+    write_manifest(newest, read_manifest(newest) | {"version": 7})
     with pytest.raises(CheckpointError, match="has format version 7, but this Spola reads up to version 1"):
         resume(tmp_path)
     assert Checkpoints(tmp_path).steps() == [1, 2]
+
+
+@pytest.mark.parametrize("digit", "03597")
+def test_a_changed_version_is_damage(tmp_path, digit):
+    run(tmp_path, 2)
+    manifest = tmp_path / "step-00000002/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', f'"version": {digit}'))
+    found, said = resume(tmp_path)
+    assert found == 1
+    assert f"{manifest} is damaged" in said
 
 
 def test_an_outage_is_no_reason_to_go_back(tmp_path, monkeypatch):

@@ -14,27 +14,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.run as torchrun
 
-from spola.train.step import Trainer
 from tests.test_launch import is_running, wait_until
 from tests.train.runs import BATCH, STEPS, Runs, children
-
-
-@pytest.fixture
-def before_step(monkeypatch):
-    """Makes the ranks that start from now on call `action(trainer)` before their nth step. Gives a way to undo that."""
-
-    def plant(nth, action):
-        step, calls = Trainer.step, iter(range(1, 10**9))
-
-        def stepping(trainer, *args):
-            if next(calls) == nth:
-                action(trainer)
-            return step(trainer, *args)
-
-        monkeypatch.setattr(Trainer, "step", stepping)
-        return monkeypatch.undo
-
-    return plant
 
 
 def kill_soon(runs, chance, seconds_a_step):

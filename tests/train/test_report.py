@@ -12,7 +12,6 @@ import pytest
 
 from spola.cli import main
 from spola.storage import Folder
-from spola.train import history
 
 TAGS = '<a href="#">a</a> <b>&amp; </script><img src=x> %{z}'
 """Text with all that HTML or Plotly would read as markup."""
@@ -95,7 +94,7 @@ def test_the_charts_hold_the_runs_figures(tmp_path):
 
 
 def test_a_long_run_is_thinned_and_keeps_its_spikes(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "_CHUNK_BYTES", 10_007)
+    monkeypatch.setattr("spola.storage.folder._CHUNK_BYTES", 10_007)
     (lowest, highest, mean, _), layout = next(charts(report(write_run(tmp_path, 5000, [(n, 2) for n in range(1, 50)]))))
     assert len(mean["y"]) <= 2000
     assert (highest["y"][0], lowest["y"][0], mean["y"][0], mean["x"][-1]) == (10, 4, 6.5, 5000)

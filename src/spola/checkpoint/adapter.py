@@ -16,7 +16,7 @@ from spola.storage import Folder, PathLike
 ALPHA = "lora_alpha"
 """The model's buffer that holds LoRA's alpha, and so says that there are adapters."""
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?P<linear>.+)\.lora_[AB]\.default\.weight|(?P<experts>.+)_lora_[AB]")
 
 
@@ -78,9 +78,11 @@ def export_adapter(
         "target_parameters": [name for name in adapters.factors if not name.endswith(".weight")],
     }
     files = {name: data for name, data in reader.files().items() if name != "config.json"}
-    files[_CONFIG] = json.dumps(config, indent=2).encode()
-    folder.remove(_CONFIG)
-    write_tensors(folder, _WEIGHTS, dict(adapters.for_peft(dtype, meta=True)), adapters.for_peft(dtype, meta=False))
+    files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
+    folder.remove(ADAPTER_CONFIG)
+    write_tensors(
+        folder, ADAPTER_WEIGHTS, dict(adapters.for_peft(dtype, meta=True)), adapters.for_peft(dtype, meta=False)
+    )
     for name, data in files.items():
         folder.write(name, data)
-    return [_WEIGHTS, *files]
+    return [ADAPTER_WEIGHTS, *files]

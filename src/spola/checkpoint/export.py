@@ -16,8 +16,9 @@ from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
 from spola.storage import Folder, PathLike
 
-_CONFIG = "config.json"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json|\.partial)?")
+CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _FILE_BYTES = 5 * 10**9
 
 
@@ -48,11 +49,11 @@ class _Weights:
         self._float32: Sequence[str] = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
         if self._model is not None:
             expected = self._model.state_dict()
-            require_same_names(f"its own {_CONFIG}", expected, self._shapes, reader.folder)
+            require_same_names(f"its own {CONFIG}", expected, self._shapes, reader.folder)
             for name, shape in self._shapes.items():
                 if shape != expected[name].shape:
                     raise ValueError(
-                        f"{name} has the shape {list(shape)} in {reader.folder}, but its own {_CONFIG} "
+                        f"{name} has the shape {list(shape)} in {reader.folder}, but its own {CONFIG} "
                         f"gives {list(expected[name].shape)}."
                     )
             for name, source in self._model.all_tied_weights_keys.items():
@@ -153,17 +154,16 @@ def export_model(
     reader, folder = Reader(Folder(checkpoint)), Folder(out)
     reader.check_files()
     files = reader.files()
-    config = json.loads(files.pop(_CONFIG)) if _CONFIG in files else None
+    config = json.loads(files.pop(CONFIG)) if CONFIG in files else None
     if "base" in reader.manifest and locate(str(out)) == locate(base or reader.manifest["base"]["name"]):
         raise ValueError(f"{out} holds the frozen weights that {checkpoint} needs. Export to another folder.")
     weights = _Weights(reader, config, dtype, base)
     plan = _plan_files(weights)
 
-    folder.remove(_CONFIG)
+    folder.remove(CONFIG)
+    folder.remove_partials(_WEIGHTS.fullmatch)
     count = len(plan)
-    names = (
-        ["model.safetensors"] if count == 1 else [f"model-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
-    )
+    names = [SINGLE_FILE] if count == 1 else [f"model-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
     homes: dict[str, str] = {}
     sizes: Counter[torch.dtype] = Counter()
     for name, (layers, shapes) in zip(names, plan, strict=True):
@@ -175,10 +175,10 @@ def export_model(
         folder.remove(stale)
     if count > 1:
         index = {"metadata": {"total_size": sizes.total()}, "weight_map": homes}
-        files["model.safetensors.index.json"] = json.dumps(index, indent=2).encode()
+        files[INDEX] = json.dumps(index, indent=2).encode()
     if config is not None:
         config["dtype"] = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
-        files[_CONFIG] = json.dumps(config, indent=2).encode()
+        files[CONFIG] = json.dumps(config, indent=2).encode()
     for name, data in files.items():
         folder.write(name, data)
     return [*names, *files]

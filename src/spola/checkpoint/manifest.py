@@ -34,15 +34,15 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     address = folder.address(MANIFEST)
     try:
         content: dict[str, Any] = json.loads(folder.read(MANIFEST))
-        if content["version"] > VERSION:
+        expected, version = content.pop("checksum", None), content["version"]
+        is_ours = checksum(_canonical(content | {"version": VERSION})) == expected
+        if version > VERSION and not is_ours:  # A later format may have another checksum, but never this one's.
             raise CheckpointError(
-                f"{address} has format version {content['version']}, but this Spola reads up to version {VERSION}. "
-                "Upgrade Spola."
+                f"{address} has format version {version}, but this Spola reads up to version {VERSION}. Upgrade Spola."
             )
-        expected = content.pop("checksum")
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamageError(f"{address} is damaged: it is not a whole manifest ({error}).") from error
-    if checksum(_canonical(content)) != expected:
+    if version != VERSION or not is_ours:
         raise DamageError(f"{address} is damaged: it does not match its checksum.")
     return content
 

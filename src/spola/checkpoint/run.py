@@ -3,7 +3,6 @@
 import itertools
 import operator
 import re
-import sys
 from collections.abc import Callable, Container, Mapping
 from functools import partial
 from types import TracebackType
@@ -17,12 +16,13 @@ from spola.checkpoint.agreement import Team
 from spola.checkpoint.base import describe_base
 from spola.checkpoint.contents import model_files
 from spola.checkpoint.load import load
-from spola.checkpoint.manifest import MANIFEST, UNFINISHED
+from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from spola.checkpoint.naming import Optimizers
 from spola.checkpoint.parts import find_part
-from spola.checkpoint.save import Save
+from spola.checkpoint.save import Save, finish_save
 from spola.checkpoint.snapshot import Snapshot
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
+from spola.terminal import say
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -116,7 +116,7 @@ class Checkpoints:
             raise ValueError(f"keep is {keep}, but at least 1 checkpoint must be kept.")
         self._folder, self._team = Folder(folder), Team(group)
         self._keep, self._milestones, self._tokenizer = keep, milestones, tokenizer
-        self._notify = notify or (lambda message: print(message, file=sys.stderr))
+        self._notify = notify or say
         self._base = None if base is None else describe_base(base)
         self._snapshot = Snapshot()
         self._files: dict[str, bytes] | None = None
@@ -197,6 +197,8 @@ class Checkpoints:
         folder = self._folder / _name(step)
         if MANIFEST in folder.names():
             folder.move(MANIFEST, UNFINISHED)
+        else:
+            folder.remove_partials()
         for name in folder.names():
             if name != UNFINISHED:
                 folder.remove(name)
@@ -208,6 +210,11 @@ class Checkpoints:
         for step, finished in older.items():
             if not (finished and (step in recent or step in self._milestones)):
                 self._delete(step)
+
+    def finish_pruning(self, step: int) -> None:
+        """Does what the save of `step` had left to do, if it was killed after its manifest. Only one rank calls."""
+        if UNFINISHED in (folder := self._folder / _name(step)).names():
+            finish_save(folder, read_manifest(folder)["files"], partial(self._prune, step))
 
     def reserve(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         """Gets the snapshot's memory ready in the background, so that the first save is as quick as later ones.

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from enum import IntEnum
@@ -38,6 +38,19 @@ def _settle(future: Future[T], work: Callable[[], T]) -> None:
         future.set_result(work())
     except Exception as error:
         future.set_exception(error)
+
+
+def finish_save(folder: Folder, files: Container[str], afterwards: Callable[[], None]) -> None:
+    """What a save does once its manifest, which names `files`, is there. The mark goes last, to show it was done."""
+    _remove_other_files(folder, files)
+    afterwards()
+    folder.remove(UNFINISHED)
+
+
+def _remove_other_files(folder: Folder, kept: Container[str]) -> None:
+    for name in folder.names():
+        if _RANK_FILE.fullmatch(name) and name not in kept:
+            folder.remove(name)
 
 
 class _Progress(IntEnum):
@@ -156,10 +169,7 @@ class Save:
         content = merge([self._writing.result(), *self._await_records()])
         self._folder.sync()
         write_manifest(self._folder, content)
-        for name in self._folder.names():
-            if name == UNFINISHED or (_RANK_FILE.fullmatch(name) and name not in content["files"]):
-                self._folder.remove(name)
-        afterwards()
+        finish_save(self._folder, content["files"], afterwards)
 
     def _progress(self) -> _Progress:
         if not self._writing.done():
@@ -211,11 +221,8 @@ class Save:
         self._thread.join()
         if self._team.rank == 0:  # Only this rank knows that no manifest is still to come.
             with suppress(CheckpointError):
-                names = self._folder.names()
-                kept = read_manifest(self._folder)["files"] if MANIFEST in names else ()
-                for name in names:
-                    if _RANK_FILE.fullmatch(name) and name not in kept:
-                        self._folder.remove(name)
+                has_manifest = MANIFEST in self._folder.names()
+                _remove_other_files(self._folder, read_manifest(self._folder)["files"] if has_manifest else ())
 
 
 @traced("save_checkpoint")

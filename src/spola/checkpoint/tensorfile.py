@@ -13,6 +13,7 @@ import xxhash
 from spola.storage import DamageError, Folder
 
 CHUNK = 4 << 20  # Bytes that one checksum covers. Part of the format.
+_LARGEST_HEADER = 10**8  # safetensors reads no larger one.
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -97,6 +98,20 @@ def check_file(folder: Folder, name: str, entry: Mapping[str, Any]) -> None:
     folder.read_into(name, 0, header)
     if checksum(header) != entry["header_checksum"]:
         raise DamageError(f"{folder.address(name)} is damaged: its header does not match its checksum.")
+
+
+def stated_size(folder: Folder, name: str) -> int:
+    """The size of a safetensors file by its own header."""
+    length = bytearray(8)
+    folder.read_into(name, 0, memoryview(length))
+    header = bytearray(min(int.from_bytes(length, "little"), _LARGEST_HEADER))
+    try:
+        if header:
+            folder.read_into(name, 8, memoryview(header))
+        ends = [entry["data_offsets"][1] for key, entry in json.loads(header).items() if key != "__metadata__"]
+        return 8 + len(header) + int(max(ends, default=0))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DamageError(f"{folder.address(name)} is damaged: its header cannot be read.") from error
 
 
 def read_chunks(folder: Folder, name: str, start: int, checksums: Sequence[str], target: memoryview) -> None:

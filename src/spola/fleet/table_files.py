@@ -38,6 +38,7 @@ def save(dirname: PathLike, ask_servers: Callable[[str], list[str]]) -> None:
                 "Save to storage that all share."
             )
     folder.write(_MANIFEST, json.dumps({"format": _FORMAT, "checksum": _checksum(parts), "parts": parts}).encode())
+    folder.remove_partials(_PART.fullmatch)
     for stale in set(filter(_PART.fullmatch, names)) - {part["file"] for part in parts}:
         folder.remove(stale)
 
@@ -103,12 +104,13 @@ def _read_manifest(folder: Folder) -> Any:
         raise CheckpointError(f"{folder} holds no {_MANIFEST}. Give the folder that fleet.save_tables wrote.")
     try:
         manifest = json.loads(folder.read(_MANIFEST))
-        if manifest["format"] != _FORMAT:
+        is_ours = "parts" in manifest and manifest.get("checksum") == _checksum(manifest["parts"])
+        if manifest["format"] == _FORMAT and is_ours:
+            return manifest["parts"]
+        if manifest["format"] > _FORMAT and not is_ours:  # So a later format's checksum must cover its number.
             raise CheckpointError(
                 f"{folder} has format {manifest['format']}, but this Spola reads {_FORMAT}. Upgrade it."
             )
-        if manifest["checksum"] == _checksum(manifest["parts"]):
-            return manifest["parts"]
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         pass
     raise DamageError(f"{folder.address(_MANIFEST)} is damaged: it does not match its checksum.")

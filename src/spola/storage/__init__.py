@@ -1,7 +1,8 @@
-"""Files on disks and behind storage URLs: names taken literally, writes that are whole or absent, and leases."""
+"""Files on disks and behind storage URLs: names taken literally, writes that are whole or absent, and claims."""
 
+from spola.storage.claim import Claim
 from spola.storage.entry import PathLike
 from spola.storage.errors import CheckpointError, DamageError
 from spola.storage.folder import Folder
 
-__all__ = ["CheckpointError", "DamageError", "Folder", "PathLike"]
+__all__ = ["CheckpointError", "Claim", "DamageError", "Folder", "PathLike"]

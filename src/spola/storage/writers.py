@@ -19,12 +19,20 @@ def new_writer() -> str:
         return f"{secrets.token_hex(6)}-{os.getpid()}-0-{secrets.token_hex(4)}"
 
 
-def has_ended(writer: str) -> bool:
-    """Whether the writer's process is known to be gone. Of another host's or container's, nothing is known."""
-    host, pid, start, _ = writer.split("-")
+def is_on_this_host(writer: str) -> bool:
+    """Whether this process can see the writer's. Another container counts as another host."""
     try:
-        if host != _host():
-            return False
+        return writer.partition("-")[0] == _host()
+    except OSError:
+        return False
+
+
+def has_ended(writer: str) -> bool:
+    """Whether the writer's process is known to be gone. Of another host's, nothing is known."""
+    if not is_on_this_host(writer):
+        return False
+    _, pid, start, _ = writer.split("-")
+    try:
         os.kill(int(pid), 0)  # Unlike /proc, this also sees the processes of other users.
         started, is_exiting = _status(int(pid))
     except OSError as error:

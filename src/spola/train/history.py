@@ -3,16 +3,15 @@
 import json
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spola.storage import Folder
-from spola.train.metrics import EXCHANGE, NAME
+from spola.train.metrics import EXCHANGE, NAME, read_lines
 
-_CHUNK_BYTES = 16 << 20
 _CURVES = ("loss", "eval_loss", "tokens_per_s", "grad_norm", "imbalance", "seconds")
 
 Table = np.ndarray[Any, np.dtype[np.float64]]
@@ -64,6 +63,8 @@ class History:
         _read(folder, NAME, self._add_step)
         if not self.curves:
             raise ValueError(f"{folder.address(NAME)} has no step yet, so there is nothing to draw.")
+        steps = self.curves["loss"].steps
+        self.missing_steps = max(steps) - len(set(steps))
         if EXCHANGE in names:
             _read(folder, EXCHANGE, self._add_exchange)
 
@@ -81,6 +82,9 @@ class History:
 
     def _add_exchange(self, line: dict[str, Any]) -> None:
         step, steps, ranks = int(line["step"]), int(line["steps"]), int(line["ranks"])
+        together, seconds = int(line["rank_group"]), np.array(line["waited"], float, ndmin=2)
+        if min(steps, ranks, together) < 1 or seconds.shape != (-(-ranks // together),) * 2:
+            raise ValueError("its steps, ranks and waits do not fit together")
         self.layers = list(map(str, line["layers"]))
         if self.layers:
             rows = np.full((len(self.layers), max(map(len, line["expert_rows"]))), np.nan)
@@ -88,15 +92,14 @@ class History:
                 row[: len(counts)] = counts
             self.last_load, before = Load(step - steps + 1, step, rows), self.whole_load
             self.whole_load = self.last_load if before is None else Load(before.first, step, before.rows + rows)
-        seconds = np.array(line["waited"], float, ndmin=2)
-        waits = self.waits.setdefault(ranks, Waits(int(line["rank_group"]), np.zeros_like(seconds)))
+        waits = self.waits.setdefault(ranks, Waits(together, np.zeros_like(seconds)))
         waits.seconds += seconds
         waits.steps += steps
         waits.caused.update({int(rank): float(caused) for rank, caused in line["slowest"]})
 
 
 def _read(folder: Folder, name: str, take: Callable[[dict[str, Any]], None]) -> None:
-    for number, text in enumerate(_lines(folder, name), 1):
+    for number, text in enumerate(read_lines(folder, name), 1):
         try:
             if text.strip():
                 take(json.loads(text))
@@ -108,13 +111,3 @@ def _read(folder: Folder, name: str, take: Callable[[dict[str, Any]], None]) -> 
                 f"Line {number} of {folder.address(name)} is not as `spola train` writes it, one JSON object in UTF-8: "
                 f"{reason}. Mend or delete the line."
             ) from None
-
-
-def _lines(folder: Folder, name: str) -> Iterator[bytearray]:
-    size, rest = folder.size(name), bytearray()
-    for start in range(0, size, _CHUNK_BYTES):
-        chunk = bytearray(min(_CHUNK_BYTES, size - start))
-        folder.read_into(name, start, memoryview(chunk))
-        *lines, rest = (rest + chunk).splitlines(keepends=True)
-        yield from lines
-    yield rest

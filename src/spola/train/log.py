@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from spola.train import trackers
-from spola.train.metrics import LocalMetrics, RemoteMetrics
+from spola.train.metrics import StepLog
 from spola.train.output import Output
 from spola.train.settings import Settings
 
 
 @dataclass(frozen=True)
 class Log:
-    metrics: LocalMetrics | RemoteMetrics
-    exchange: LocalMetrics | RemoteMetrics
+    metrics: StepLog
+    exchange: StepLog
     trackers: list[trackers.Tracker]
 
     def append(self, record: dict[str, Any], exchanged: dict[str, Any] | None) -> None:

@@ -1,4 +1,4 @@
-"""A run's --out: its name, its lock, and the finished model."""
+"""A run's --out: its name, its claim, and the finished model."""
 
 import contextlib
 import dataclasses
@@ -9,12 +9,13 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from fsspec.implementations.local import LocalFileSystem
-
 from spola.checkpoint import export_model
 from spola.checkpoint.adapter import export_adapter
-from spola.storage import Folder
-from spola.train.metrics import EXCHANGE, NAME, LocalMetrics, RemoteMetrics
+from spola.checkpoint.agreement import Team
+from spola.checkpoint.exported import require_whole_export
+from spola.storage import CheckpointError, Claim, DamageError, Folder
+from spola.terminal import say
+from spola.train.metrics import EXCHANGE, NAME, StepLog
 from spola.train.settings import Settings
 
 # Settings that can change between the sittings of one run, and so have no say in its default folder.
@@ -26,32 +27,64 @@ _OF_THE_LAYOUT = {
     *("micro_batch", "device"),
 }
 _EXPORTED_STEP = "model.step"
+_TRIAL = ".spola-trial-"  # And a rank.
 
 
 class Output:
-    """Only rank 0 calls the methods."""
+    """Apart from `claimed`, only rank 0 calls the methods."""
 
     def __init__(self, settings: Settings) -> None:
         self.name = (settings.out or _default_name(settings)).rstrip("/")
-        self.checkpoints = f"{self.name}/checkpoints"
         self.model = f"{self.name}/model"
         self.adapter = f"{self.name}/adapter" if settings.lora else None
         self._base = settings.model
         self.folder = Folder(self.name)
-        self._local = Path(LocalFileSystem._strip_protocol(self.name)) if self.folder.is_local else None
-        self.nearby = self._local or Path("runs", self.name.rpartition("/")[2])
+        """Once it is claimed, rank 0 can change it only while the claim stands."""
+        self.nearby = self.folder.local_path or Path("runs", self.name.rpartition("/")[2])
         """A local folder, for tools that cannot write to a URL."""
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps a second run out of a local folder. The kernel frees the lock however this process ends."""
-        if self._local is None:
+    def claimed(self) -> Iterator[None]:
+        """Keeps a second run out, and makes sure that every rank can write here. Collective."""
+        team = Team(None)
+        with contextlib.ExitStack() as stack:
+            with team.together() as claims, self._explaining():
+                if team.rank == 0:
+                    stack.enter_context(self._locked())
+                    claim = stack.enter_context(Claim(self.folder, say))
+                    self.folder = Folder(self.name, claim.require)
+                    self.folder.remove_partials(_is_ours)
+                    for name in filter(_is_trial, self.folder.names()):
+                        self.folder.remove(name)
+                    claims.append(claim.name)
+            with team.together(), self._explaining():
+                if not self.folder.has(claims[0]):
+                    raise ValueError(f"--out {self.name} is not the folder that rank 0 has. Give one that all share.")
+                self.folder.touch(trial := f"{_TRIAL}{team.rank}")
+                self.folder.remove(trial)
+            yield
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.__cause__ if isinstance(error, CheckpointError) and error.__cause__ else error
+            reason = str(getattr(cause, "strerror", None) or cause).rstrip(".")
+            raise ValueError(
+                f"--out {self.name} cannot be used: {reason}. A run must be able to list, read, write and delete there."
+            ) from error
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The file `lock`, for scripts that watch a run. The kernel frees it however this process ends."""
+        if (local := self.folder.local_path) is None:
             yield
             return
-        if self._local.is_file():
+        if local.is_file():
             raise ValueError(f"--out is {self.name}, which is a file. Give a folder.")
-        self._local.mkdir(parents=True, exist_ok=True)
-        with (self._local / "lock").open("a+") as file:
+        local.mkdir(parents=True, exist_ok=True)
+        with (local / "lock").open("a+", errors="replace") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -59,12 +92,14 @@ class Output:
                 raise ValueError(
                     f"{self.name} is in use by another run ({file.read()}). Stop that one, or give another --out."
                 ) from None
+            except OSError:  # The file system has no locks, and the claim alone decides.
+                pass
             file.truncate(0)
             print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
             yield
 
-    def continue_from(self, step: int) -> None:
-        """Forgets the logs and the export of whatever came after `step`."""
+    def continue_from(self, step: int, last_exchange: int | None) -> None:
+        """Forgets the logs and the export of whatever came after `step`. `last_exchange` is that log's last step."""
         if step == 0 and "config.json" in Folder(self.model).names():
             raise ValueError(
                 f"{self.name} has no checkpoint to go on from, and a new run would replace the model in {self.model}. "
@@ -72,22 +107,46 @@ class Output:
             )
         if self._exported_step() not in (0, step):
             self.folder.write(_EXPORTED_STEP, b"0\n")
-        self.metrics, self.exchange = (
-            RemoteMetrics(self.folder, name, step) if self._local is None else LocalMetrics(self._local, name, step)
-            for name in (NAME, EXCHANGE)
-        )
+        self.metrics = StepLog(self.folder, NAME, step, step, say)
+        self.exchange = StepLog(self.folder, EXCHANGE, step, last_exchange, say)
 
     def export(self, checkpoint: str, step: int) -> None:
-        """Writes the model of `step`, and its adapter, unless an earlier sitting already has."""
+        """Writes the model of `step`, and its adapter, unless an earlier sitting has and they are still whole."""
+        exports = {"adapter": export_adapter} if self.adapter else {}
+        exports["model"] = export_model
         is_stale = self._exported_step() != step
-        if self.adapter and (is_stale or "adapter_config.json" not in Folder(self.adapter).names()):
-            export_adapter(checkpoint, self.adapter, base=self._base)
-        if is_stale or "config.json" not in Folder(self.model).names():
-            export_model(checkpoint, self.model, base=self._base)
+        for name, export in exports.items():
+            if is_stale or not self._is_whole(checkpoint, name):
+                (self.folder / name).remove_partials()
+                export(checkpoint, self.folder / name, base=self._base)
+        if is_stale:
             self.folder.write(_EXPORTED_STEP, f"{step}\n".encode())
 
-    def _exported_step(self) -> int:
-        return int(self.folder.read(_EXPORTED_STEP)) if _EXPORTED_STEP in self.folder.names() else 0
+    def _is_whole(self, checkpoint: str, name: str) -> bool:
+        try:
+            require_whole_export(checkpoint, self.folder / name, is_adapter=name == "adapter")
+        except DamageError as error:
+            say(f"{error} Exporting the {name} again.")
+            return False
+        return True
+
+    def _exported_step(self) -> int | None:
+        """None if the file is damaged."""
+        if not self.folder.has(_EXPORTED_STEP):
+            return 0
+        try:
+            return int(self.folder.read(_EXPORTED_STEP).decode("utf-8-sig"))
+        except ValueError:
+            say(f"{self.folder.address(_EXPORTED_STEP)} holds no step, so the model will be exported again.")
+            return None
+
+
+def _is_ours(name: str) -> bool:
+    return name.startswith((NAME, EXCHANGE, _EXPORTED_STEP))
+
+
+def _is_trial(name: str) -> bool:
+    return name.startswith(_TRIAL) and name.removeprefix(_TRIAL).isdigit()
 
 
 def _default_name(settings: Settings) -> str:

@@ -66,14 +66,12 @@ class _Run:
         self.output = Output(settings)
         self.inputs = inputs = read_inputs(settings)
         transformers.logging.disable_progress_bar()  # Downloads have shown theirs; the rest would come from every rank.
-        if self.rank == 0:
-            stack.enter_context(self.output.locked())
         told = {flag(name): value for name, value in vars(settings).items() if name not in PATHS}
-        # This is also a barrier: no rank touches the folder before rank 0 holds it.
         require_agreement(told | inputs.identity | {"--eval-data": inputs.held_out_name}, mesh.device)
+        stack.enter_context(self.output.claimed())
         self.trainer = Trainer(build_model(settings, inputs.config, mesh), mesh, settings)
         self.checkpoints = Checkpoints(
-            self.output.checkpoints,
+            self.output.folder / "checkpoints",
             keep=settings.keep,
             milestones=settings.milestones,
             tokenizer=inputs.tokenizer,
@@ -137,12 +135,13 @@ class _Run:
                 f"--new-data goes on with a run, but {self.output.name} has no checkpoint. Give its --out."
             )
         if self.rank == 0:
-            self.output.continue_from(self.step)
+            self.output.continue_from(self.step, resumed.state.get("last_exchange_line") if resumed else None)
+            self.checkpoints.finish_pruning(self.step)
         self._say(said)
 
     def _check(self, state: dict[str, Any]) -> None:
         if "identity" not in state:
-            raise ValueError(f"{self.output.checkpoints} was not written by `spola train`. Give another --out.")
+            raise ValueError(f"{self.output.name}/checkpoints was not written by `spola train`. Give another --out.")
         refuse_changes(state["identity"], self.inputs.identity, self.output.name, new_data=self.settings.new_data)
 
     def _check_packing(self, *mixtures: Mixture | None) -> None:
@@ -237,6 +236,7 @@ class _Run:
             "identity": self.inputs.identity,
             "settings": dataclasses.asdict(self.settings),
             "expert_counts": trainer.objective.state,
+            "last_exchange_line": self.log.exchange.last_step if self.log else None,
         }
         persist = self.log.persist if self.log else lambda: None
         self.checkpoints.save(self.step, trainer.model, trainer.optimizer, state, wait=wait, first=persist)

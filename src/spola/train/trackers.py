@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from spola.storage import Folder
+from spola.terminal import say
 from spola.train.settings import Settings
 
 _WANDB_ID = "wandb.id"
@@ -43,14 +45,18 @@ def weights_and_biases(settings: Settings, out: Folder, folder: Path, step: int)
     """A run there cannot forget steps. So one that goes back on purpose becomes another run of the same group."""
     import wandb
 
-    if step == 0 or settings.resume_from is not None or _WANDB_ID not in out.names():
-        out.write(_WANDB_ID, secrets.token_hex(6).encode())
+    saved = out.read(_WANDB_ID).decode("utf-8-sig", "replace").strip() if out.has(_WANDB_ID) else None
+    is_sound = saved is not None and re.fullmatch(r"[\w-]+", saved, re.ASCII)
+    if saved is not None and not is_sound:
+        say(f"{out.address(_WANDB_ID)} holds no id, so Weights & Biases gets a new run.")
+    if step == 0 or settings.resume_from is not None or not is_sound:
+        out.write(_WANDB_ID, (saved := secrets.token_hex(6)).encode())
     name = str(out).rstrip("/").rpartition("/")[2]
     folder.mkdir(parents=True, exist_ok=True)
     try:
         run = wandb.init(
             project=settings.wandb,
-            id=out.read(_WANDB_ID).decode().strip(),
+            id=saved,
             resume="allow",
             name=name,
             group=name,

@@ -1,10 +1,11 @@
 """Turn a checkpoint into a folder that plain transformers loads, or into a LoRA adapter that PEFT loads."""
 
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
 import tyro
+
+from spola.terminal import printable, say
 
 
 @dataclass
@@ -28,24 +29,19 @@ class Options:
 def run(options: Options) -> None:
     import torch
 
-    from spola.checkpoint import CheckpointError, export_model
+    from spola.checkpoint import export_model
     from spola.checkpoint.adapter import export_adapter
     from spola.checkpoint.run import find_checkpoint
     from spola.storage import Folder
 
-    try:
-        checkpoint = find_checkpoint(options.checkpoint, options.step)
-        if Folder(options.out).names() and not options.overwrite:
-            raise ValueError(f"{options.out} is not empty. Choose another --out, or pass --overwrite.")
-        print(f"Exporting {checkpoint}", file=sys.stderr)
-        export = export_adapter if options.adapter else export_model
-        files = export(
-            checkpoint, options.out, dtype=options.dtype and getattr(torch, options.dtype), base=options.base
-        )
-    except (ValueError, CheckpointError) as error:
-        raise SystemExit(str(error)) from None
+    checkpoint = find_checkpoint(options.checkpoint, options.step)
+    if Folder(options.out).names() and not options.overwrite:
+        raise ValueError(f"{options.out} is not empty. Choose another --out, or pass --overwrite.")
+    say(f"Exporting {checkpoint}")
+    export = export_adapter if options.adapter else export_model
+    files = export(checkpoint, options.out, dtype=options.dtype and getattr(torch, options.dtype), base=options.base)
     if "config.json" not in files and not options.adapter:
-        print("The model is not from transformers, so there are only weights and no config.json.", file=sys.stderr)
+        say("The model is not from transformers, so there are only weights and no config.json.")
     elif "tokenizer_config.json" not in files:
-        print("The checkpoint holds no tokenizer. Pass tokenizer= when saving to have it exported.", file=sys.stderr)
-    print(options.out)
+        say("The checkpoint holds no tokenizer. Pass tokenizer= when saving to have it exported.")
+    print(printable(options.out))

@@ -4,10 +4,11 @@ It shows loss and throughput with the resumes marked, each expert's load, and wh
 still be going.
 """
 
-import sys
 from dataclasses import dataclass
 
 import tyro
+
+from spola.terminal import printable, say
 
 
 @dataclass
@@ -19,19 +20,18 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from spola.checkpoint import CheckpointError
     from spola.storage import Folder
     from spola.train.history import History
+    from spola.train.metrics import NAME
     from spola.train.report import render
 
-    try:
-        folder = Folder(options.out)
-        target = options.to or folder.address("report.html")
-        parent, slash, name = target.rpartition("/")
-        if not name.lower().endswith((".html", ".htm")):
-            raise ValueError(f"--to is {target}, but it must name a file that ends in .html.")
-        page = render(options.out, History(folder))
-        Folder(parent + slash or ".").write(name, page.encode(errors="replace"))
-    except (ValueError, CheckpointError) as error:
-        sys.exit(str(error))
-    print(target)
+    folder = Folder(options.out)
+    target = options.to or folder.address("report.html")
+    parent, slash, name = target.rpartition("/")
+    if not name.lower().endswith((".html", ".htm")):
+        raise ValueError(f"--to is {target}, but it must name a file that ends in .html.")
+    history = History(folder)
+    if history.missing_steps > 0:
+        say(f"{folder.address(NAME)} has no line for {history.missing_steps:,} of the run's steps.")
+    Folder(parent + slash or ".").write(name, render(options.out, history).encode(errors="replace"))
+    print(printable(target))
