@@ -23,7 +23,7 @@ ESCAPE = "\x1b]0;title\x07"
         ("train --global-batch 1000000000", "--global-batch is 1000000000, but the limit is 1,048,576"),
         ("check --seq-len 10000000", "--seq-len is 10000000, but the limit is 4,194,304"),
         ("train --global-batch 1000000 --seq-len 1000000", "1,000,000,000,000 tokens a step, but the limit"),
-        ("train --ranks 100000", "--ranks is 100000, but one host runs 1 to 1,024"),
+        ("train --ranks 100000", "--ranks is 100000, but a host runs at least one rank and at most 1,024"),
         ("train --ranks 1000000 --dry-run", "--ranks is 1000000, but the limit is 131,072"),
         ("generate --model m --prompt p --ranks 100000", "--ranks is 100000"),
         (f"train --steps {10**400}", "--steps is 1.*, but the limit is"),

@@ -78,7 +78,7 @@ def test_a_failure_is_one_message_that_names_its_cause(failure, message, capfd):
 
 @pytest.mark.parametrize("ranks", [0, 100_000])
 def test_too_few_or_too_many_ranks_are_refused(ranks):
-    with pytest.raises(SystemExit, match=f"--ranks is {ranks}, but one host runs 1 to 1,024"):
+    with pytest.raises(SystemExit, match=f"--ranks is {ranks}, but a host runs at least one rank and at most 1,024"):
         launch(print, ranks=ranks)
 
 

@@ -18,8 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from spola.data import DistributedBatchSampler, byte_tokenizer, load_corpus, standard_library
-from spola.data import cache as cache_module
+from spola.data import DistributedBatchSampler, byte_tokenizer, load_corpus, loading, standard_library
 
 TEXTS = ['Plain, with "quotes"; and\ntwo lines\n', "Привет 你好 🙂 Ā a\u2028b\x85c\n", "NA\n", "007\n"]
 
@@ -222,8 +221,8 @@ def test_ranks_that_ask_at_once_tokenise_once(tmp_path):
         write(tmp_path / "a.jsonl", jsonl() * 2000)
     tokenizer, builds = byte_tokenizer(), torch.zeros(())
     with pytest.MonkeyPatch.context() as patch:
-        build = cache_module._build
-        patch.setattr(cache_module, "_build", lambda *args: (builds.add_(1), build(*args))[1])
+        build = loading.tokenise
+        patch.setattr(loading, "tokenise", lambda *args: (builds.add_(1), build(*args))[1])
         dist.barrier()
         for _ in range(2):
             assert tokens(tmp_path / "a.jsonl", tokenizer, cache=tmp_path) == as_bytes(TEXTS * 2000)

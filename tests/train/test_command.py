@@ -58,7 +58,7 @@ def test_only_matching_parameters_train_and_they_resume(runs, tmp_path, pattern,
     changed = {name for name, old in before.named_parameters() if not torch.equal(after.get_parameter(name), old)}
     experts = {f"model.layers.0.block_sparse_moe.experts.{name}" for name in ("gate_up_proj", "down_proj")}
     assert changed == ({"model.embed_tokens.weight"} if pattern == "lm_head" else experts)
-    assert after.generation_config.eos_token_id == [7, 9]
+    assert after.generation_config.eos_token_id == [7, 9, 0]
 
 
 def test_epochs_end_on_a_short_batch_whatever_the_batch_was_before(runs):
@@ -78,7 +78,7 @@ def test_a_dense_model_trains_for_one_pass_by_default(runs, tmp_path, capfd):
 
 def test_bad_input_is_one_message(runs, inputs, tmp_path, capfd):
     tiny_config(vocab_size=100).save_pretrained(tmp_path / "narrow")
-    tiny_config(vocab_size=5000).save_pretrained(tmp_path / "wide")
+    AutoModelForCausalLM.from_config(tiny_config(vocab_size=5000)).save_pretrained(tmp_path / "wide")
     DistilBertConfig().save_pretrained(tmp_path / "encoder")
     gpt2 = GPT2Config(vocab_size=256, n_embd=8, n_layer=1, n_head=1)
     AutoModelForCausalLM.from_config(gpt2).save_pretrained(tmp_path / "gpt2")

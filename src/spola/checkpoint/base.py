@@ -1,9 +1,8 @@
 """The saved model that a run started from. A checkpoint may name it in place of holding its frozen weights."""
 
+from collections.abc import Mapping
 from pathlib import Path
-
-import torch
-from safetensors import safe_open
+from typing import Any
 
 
 def locate(name: str) -> str:
@@ -12,43 +11,47 @@ def locate(name: str) -> str:
 
 
 def describe_base(name: str) -> dict[str, str]:
-    """The manifest's entry for a folder or Hub id."""
-    from spola.parallel.loading import weights_fingerprint
+    """The manifest's entry for a folder or Hub id. That of a Hub model has the commit that its weights came from."""
+    from spola.parallel.hub import split_revision  # Here, as these import transformers.
+    from spola.parallel.loading import weight_files, weights_fingerprint
 
-    return {"name": locate(name), "weights": weights_fingerprint(name)}
+    repository, _ = split_revision(name)
+    entry = {"name": locate(repository), "weights": weights_fingerprint(name)}
+    if not Path(repository).exists():
+        entry["revision"] = Path(weight_files(name)[0]).parent.name  # The Hub's cache has snapshots/COMMIT/FILE.
+    return entry
 
 
-class Base:
-    """The tensors of the base that `entry` describes, by their names in its files. It may have moved to `name`."""
+def name_base(entry: Mapping[str, Any], name: str | None = None) -> tuple[str, str | None]:
+    """The folder or repository of the base that `entry` describes, and its revision. It may have moved to `name`.
 
-    def __init__(self, entry: dict[str, str], name: str | None) -> None:
-        from spola.parallel.loading import weight_files
+    The run's own Hub id with no revision means the commit that the run read, whatever has been pushed since.
+    """
+    from spola.parallel.hub import split_revision
 
-        self.name = name or entry["name"]
-        try:
-            found = describe_base(self.name)["weights"]
-        except (OSError, ValueError) as error:
-            raise ValueError(
-                f"The checkpoint takes its frozen weights from {self.name}, which cannot be read: {error} "
-                "Say where that model is now with --base."
-            ) from error
-        if found != entry["weights"]:
-            raise ValueError(
-                f"The checkpoint was trained on the weights {entry['weights']} of {entry['name']}, but {self.name} has "
-                f"the weights {found}. Say where the right model is with --base."
-            )
-        self._homes: dict[str, str] = {}
-        for path in weight_files(self.name):
-            with safe_open(path, "pt") as file:
-                self._homes |= dict.fromkeys(file.keys(), path)
+    repository, revision = split_revision(name) if name else (entry["name"], None)
+    if repository == entry.get("name"):
+        revision = revision or entry.get("revision")
+    return locate(repository), revision
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._homes
 
-    def read(self, key: str) -> torch.Tensor:
-        """Mapped from its file, so that only what is used is read."""
-        if key not in self._homes:
-            raise ValueError(f"{self.name} has no {key}. Save it with save_pretrained, and give that copy as --base.")
-        with safe_open(self._homes[key], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor
+def base_files(entry: Mapping[str, Any], name: str | None) -> list[str]:
+    """The weight files of the base that `entry` describes, once they are known to be the right ones."""
+    from spola.parallel.hub import pin
+    from spola.parallel.loading import weight_files, weights_fingerprint
+
+    name = pin(*name_base(entry, name))
+    try:
+        found = weights_fingerprint(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The checkpoint takes its frozen weights from {name}, which cannot be read: {error} "
+            "Say where that model is now with --base."
+        ) from error
+    if found != entry["weights"]:
+        raise ValueError(
+            f"The checkpoint was trained on the weights {entry['weights']} of "
+            f"{pin(entry['name'], entry.get('revision'))}, but {name} has the weights {found}. "
+            "Say where the right model is with --base."
+        )
+    return weight_files(name)

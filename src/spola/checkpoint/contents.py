@@ -4,7 +4,7 @@ import json
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,12 +57,13 @@ class Contents:
         optimizers: Optimizers,
         state: Mapping[str, Any] | None,
         team: Team,
-        base: dict[str, str] | None,
+        base: Mapping[str, Any] | None,
+        left_out: Container[str],
     ) -> None:
         if not isinstance(state, Mapping | None):
             raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
         self._team, self._shares = team, Shares(team.me)
-        self._has_base = base is not None
+        self._left_out = left_out
         self._keys: dict[int, str] = {}
         self.tensors: dict[str, tuple[torch.Tensor, Share]] = {}
         self._own: set[str] = set()  # Keys that no other rank has.
@@ -92,7 +93,7 @@ class Contents:
     def _model_value(self, name: str, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return encode(value, f"model/{name}", self._store)
-        if self._has_base and isinstance(value, nn.Parameter) and not value.requires_grad:
+        if name in self._left_out:
             return {"$base": list(value.shape)}
         if id(value) not in self._keys:
             self._keys[id(value)] = self._store(f"model/{name}", value)

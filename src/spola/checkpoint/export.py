@@ -10,7 +10,7 @@ import torch
 
 from spola.channel.tracing import traced
 from spola.checkpoint.adapter import Adapters
-from spola.checkpoint.base import Base, locate
+from spola.checkpoint.base import base_files, locate
 from spola.checkpoint.load import require_same_names
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
@@ -30,7 +30,7 @@ def _skeleton(config: dict[str, Any]) -> Any:
     if kind is None:
         return None
     with torch.device("meta"):
-        return kind(kind.config_class.from_dict(config))
+        return kind(kind.config_class.from_dict(kind.config_class._decode_special_floats(config)))
 
 
 class _Weights:
@@ -40,12 +40,15 @@ class _Weights:
         self, reader: Reader, config: dict[str, Any] | None, dtype: torch.dtype | None, base: str | None
     ) -> None:
         self._reader, self._dtype, self._adapters = reader, dtype, Adapters(reader)
-        self._base = Base(reader.manifest["base"], base) if "base" in reader.manifest else None
         saved = {name: value for name, value in self._adapters.plain.items() if isinstance(value, dict)}
         self._keys = {name: value["$tensor"] for name, value in saved.items() if "$tensor" in value}
         self._shapes = {name: reader.shape(key) for name, key in self._keys.items()}
         self._shapes |= {name: tuple(value["$base"]) for name, value in saved.items() if "$base" in value}
         self._model = None if config is None else _skeleton(config)
+        if self._shapes.keys() - self._keys.keys():
+            from spola.parallel.saved_weights import SavedWeights
+
+            self._base = SavedWeights(base_files(reader.manifest["base"], base), self._model, self._shapes)
         self._float32: Sequence[str] = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
         if self._model is not None:
             expected = self._model.state_dict()
@@ -70,34 +73,22 @@ class _Weights:
 
     def get(self, layer: list[str], *, meta: bool = False) -> dict[str, torch.Tensor]:
         tensors = {}
-        for name in filter(self._keys.__contains__, layer):
-            tensor = self._reader.read_or_meta(self._keys[name], meta)
-            if name in self._adapters.factors:
-                tensor = tensor.float() + self._change(name, meta)
-            tensors[name] = self._cast(name, tensor)
-        return self._as_in_files(tensors) | self._from_base([name for name in layer if name not in self._keys], meta)
+        for name in layer:
+            owner = self._model and self._model.get_submodule(name.rpartition(".")[0])
+            merged = self._adapters.merge(name, self._read(name, meta), getattr(owner, "is_transposed", False))
+            tensors[name] = self._cast(name, merged)
+        return self._as_in_files(tensors)
 
-    def _from_base(self, names: list[str], meta: bool) -> dict[str, torch.Tensor]:
-        """The adapters' changes take the form of the base's files, to which they are then added."""
-        if self._base is None:
-            return {}
-        changes = {name: self._change(name, meta) for name in names}
-        direct = {name: changes.pop(name) for name in names if name in self._base}
-        tensors = {}
-        for name, change in (direct | self._as_in_files(changes)).items():
-            tensor = self._base.read(name).to(change.device)
-            # In float32, since bfloat16 would round away much of a small change.
-            tensors[name] = self._cast(name, tensor.float() + change if change.is_floating_point() else tensor)
-        return tensors
-
-    def _change(self, name: str, meta: bool) -> torch.Tensor:
-        """What an adapter adds to a weight. Where there is none, zeros of type bool that take no memory."""
-        is_adapted = name in self._adapters.factors
-        if meta or not is_adapted:
-            zero = torch.zeros((), dtype=torch.float32 if is_adapted else torch.bool, device="meta" if meta else "cpu")
-            return zero.expand(self._shapes[name])
-        owner = self._model and self._model.get_submodule(name.rpartition(".")[0])
-        return self._adapters.change(name, getattr(owner, "is_transposed", False))
+    def _read(self, name: str, meta: bool) -> torch.Tensor:
+        if name in self._keys:
+            return self._reader.read_or_meta(self._keys[name], meta)
+        shape = self._shapes[name]
+        if not self._base.holds(name, shape):
+            raise ValueError(
+                f"{self._reader.folder} takes {name}, of shape {list(shape)}, from a base model that has no such "
+                "weight. Save the model with save_pretrained, and give that copy as --base."
+            )
+        return torch.empty(shape, dtype=self._base.dtype(name), device="meta") if meta else self._base.read(name, shape)
 
     def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         casts = self._dtype and tensor.is_floating_point() and not any(part in name for part in self._float32)

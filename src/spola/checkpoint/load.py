@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
+from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.manifest import decode
 from spola.checkpoint.naming import NamedModel, Optimizers, algorithm, innermost, listed
 from spola.checkpoint.reader import Reader
@@ -194,6 +195,7 @@ def load(
     model: nn.Module,
     optimizer: Optimizers,
     check: Callable[[dict[str, Any]], object] | None = None,
+    frozen: FrozenWeights | None = None,
 ) -> dict[str, Any]:
     with team.together():
         reader = Reader(folder)
@@ -205,7 +207,11 @@ def load(
         reader.check_files(team.rank, team.size)
     with team.together():
         loading.read()
+        from_base = [] if frozen is None else frozen.read_changed(model, reader.manifest)
     loading.apply()
+    with torch.no_grad():
+        for part, saved in from_base:
+            part.copy_(saved)
     return state
 
 

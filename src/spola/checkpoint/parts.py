@@ -11,6 +11,7 @@ from torch import nn
 from spola.checkpoint.agreement import Team
 from spola.checkpoint.commit import SPREAD
 from spola.checkpoint.contents import Contents, Outline
+from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.naming import Optimizers
 from spola.checkpoint.tensorfile import checksum
 from spola.resharding import Block
@@ -29,11 +30,12 @@ def find_part(
     optimizer: Optimizers,
     state: Mapping[str, Any] | None,
     files: Callable[[], Mapping[str, bytes]],
-    base: dict[str, str] | None = None,
+    frozen: FrozenWeights | None = None,
 ) -> Part:
     """Collective. Only the first rank calls `files`, after it has found nothing else wrong."""
+    base, left_out = (None, set()) if frozen is None else (frozen.entry, frozen.left_out(model, optimizer))
     with team.together() as said:
-        contents = Contents(model, optimizer, state, team, base)
+        contents = Contents(model, optimizer, state, team, base, left_out)
         outline = contents.outline()
         if team.rank == 0:
             for name, data in files().items():

@@ -13,8 +13,8 @@ from torch import nn
 
 from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
-from spola.checkpoint.base import describe_base
 from spola.checkpoint.contents import model_files
+from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.load import load
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from spola.checkpoint.naming import Optimizers
@@ -81,8 +81,8 @@ class Checkpoints:
     standard error. Every rank of `group` makes the same calls in the same order. Leaving the `with` block waits for
     the save in flight, unless an exception leaves it. Models and states are as for `save_checkpoint`.
 
-    `base` is the folder or Hub id of a transformers model from which the frozen parameters came. They are then left out
-    of the checkpoints: a load keeps the model's own, and an export reads them there.
+    `base` is the folder or Hub id of a transformers model from which the frozen parameters came. Those that still have
+    its values are then left out of the checkpoints, and an export reads them there.
 
     Example:
         from spola.checkpoint import Checkpoints
@@ -117,7 +117,7 @@ class Checkpoints:
         self._folder, self._team = Folder(folder), Team(group)
         self._keep, self._milestones, self._tokenizer = keep, milestones, tokenizer
         self._notify = notify or say
-        self._base = None if base is None else describe_base(base)
+        self._frozen = None if base is None else FrozenWeights(base, self._team)
         self._snapshot = Snapshot()
         self._files: dict[str, bytes] | None = None
         self._saving: Save | None = None
@@ -154,7 +154,7 @@ class Checkpoints:
         damage = []
         for candidate in reversed(steps) if step is None else [step]:
             try:
-                state = load(self._folder / _name(candidate), self._team, model, optimizer, check)
+                state = load(self._folder / _name(candidate), self._team, model, optimizer, check, self._frozen)
             except DamageError as error:
                 if step is not None:
                     raise
@@ -222,7 +222,7 @@ class Checkpoints:
         Call it after the first step, when the optimizer has made its state.
         """
         self.wait()
-        part = find_part(self._team, model, optimizer, None, partial(self._model_files, model), self._base)
+        part = find_part(self._team, model, optimizer, None, partial(self._model_files, model), self._frozen)
         with self._team.together():
             self._snapshot.reserve([tensor for _, _, tensor in part.blocks])
 
@@ -258,7 +258,7 @@ class Checkpoints:
             state,
             partial(self._model_files, model),
             None if wait else self._snapshot,
-            self._base,
+            self._frozen,
             first,
             partial(self._prune, step),
         )

@@ -17,6 +17,7 @@ from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
 from spola.checkpoint.commit import merge
 from spola.checkpoint.contents import model_files
+from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest, write_manifest
 from spola.checkpoint.naming import Optimizers
 from spola.checkpoint.parts import Part, find_part
@@ -79,7 +80,7 @@ class Save:
         state: Mapping[str, Any] | None,
         files: Callable[[], Mapping[str, bytes]],
         snapshot: Snapshot | None = None,
-        base: dict[str, str] | None = None,
+        frozen: FrozenWeights | None = None,
         first: Callable[[], object] = lambda: None,
         afterwards: Callable[[], None] = lambda: None,
     ) -> None:
@@ -90,7 +91,7 @@ class Save:
             folder.touch(UNFINISHED)  # Before any rank writes.
             return found
 
-        part = find_part(team, model, optimizer, state, begin, base)
+        part = find_part(team, model, optimizer, state, begin, frozen)
         # Each save has names of its own, so one that replaces a checkpoint leaves it whole until the manifest changes.
         self._stems = [f"rank-{rank:05d}-{part.mark}" for rank in range(team.size)]
         self._abandoned = False

@@ -8,6 +8,13 @@ from torch import Tensor
 IGNORED = -100
 
 
+def sample_number(sample: int, count: int) -> int:
+    """The number of one of `count` samples. A negative id counts from the end."""
+    if not -count <= sample < count:
+        raise IndexError(f"There is no sample {sample}: the ids are 0 to {count - 1}.")
+    return int(sample) % count
+
+
 @dataclass(frozen=True)
 class Batch:
     """B samples of S tokens; B may be 0. All three tensors are int64 [B, S].

@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
@@ -11,7 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from spola.data.batch import Batch
+from spola.data.batch import Batch, sample_number
+from spola.data.cache import CachedFile
+from spola.data.notes import Notes
 from spola.data.records import Text, Tokens
 from spola.data.tokenizer import CHARACTERS_AT_ONCE, Encoder
 
@@ -23,32 +24,36 @@ class Corpus(Dataset[torch.Tensor]):
     """From `load_corpus`: the documents' tokens end to end, cut into samples of `seq_len`. A shorter rest is left out.
 
     `corpus[i]` is int64 [seq_len], and `corpus[ids]` is [len(ids), seq_len], also for no ids. `fingerprint` depends on
-    the documents' text and order alone: not on where they lie, their format or their compression.
+    the documents' text and order alone: not on where they lie, their format or their compression. `held_out` is the
+    part that an `eval_share` set aside, and `notes` says what else the reading found.
     """
 
-    path: str
+    file: CachedFile
     dtype: str
     num_tokens: int
     largest_id: int
     fingerprint: str
     tokenizer_fingerprint: str
     seq_len: int
+    held_out: "Corpus | None" = None
+    notes: Notes = field(default=Notes(), compare=False)
+
+    @property
+    def path(self) -> str:
+        return self.file.path
 
     def __len__(self) -> int:
         return self.num_tokens // self.seq_len
 
     def __getitem__(self, ids: int | Sequence[int]) -> torch.Tensor:
-        return torch.from_numpy(np.array(self._samples[np.asarray(ids, np.int64)], np.int64))
+        wanted, dtype = np.asarray(ids, np.int64), np.dtype(self.dtype)
+        tokens = np.empty((wanted.size, self.seq_len), np.int64)
+        for row, sample in enumerate(wanted.ravel().tolist()):
+            tokens[row] = self.file.read(dtype, sample_number(sample, len(self)) * self.seq_len, self.seq_len)
+        return torch.from_numpy(tokens.reshape(*wanted.shape, self.seq_len))
 
     def batch(self, ids: Sequence[int]) -> Batch:
         return Batch.of(self[ids])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return asdict(self)  # A DataLoader's workers map the file again, in place of receiving a copy.
-
-    @cached_property
-    def _samples(self) -> NDArray[np.unsignedinteger]:
-        return np.memmap(self.path, np.dtype(self.dtype), "r", shape=(len(self), self.seq_len))
 
 
 def _pieces(document: Iterable[str]) -> Iterator[str]:
@@ -67,6 +72,20 @@ def _pieces(document: Iterable[str]) -> Iterator[str]:
             parts, length = [text[start:]], len(text) - start
     if length:
         yield "".join(parts)
+
+
+def _without_marks(pieces: Iterable[str], start: str, end: str) -> Iterator[str]:
+    """The text without the start and end tokens that it spells out, and without the white space outside those."""
+    held: list[str] = []  # The end token may lie across the last cut.
+    for piece in pieces:
+        if not held and start and piece.lstrip().startswith(start):
+            held.append(piece.lstrip().removeprefix(start))
+        else:
+            held.append(piece)
+        if len(held) > 2:
+            yield held.pop(0)
+    rest = "".join(held)
+    yield rest.rstrip().removesuffix(end) if end and rest.rstrip().endswith(end) else rest
 
 
 class CorpusWriter:
@@ -88,7 +107,8 @@ class CorpusWriter:
         if self._encoder.dtype.itemsize > self.dtype.itemsize:
             raise ValueError(f"{text.where} is text, whose ids may not fit the 16 bits of those before. List it first.")
         started = False
-        for piece in _pieces(text.parts):
+        # Taken off as text, so a document has the tokens and the fingerprint that it would have without them.
+        for piece in _pieces(_without_marks(_pieces(text.parts), *self._encoder.marks)):
             self._waiting += [piece] if started else [self._encoder.start, piece]
             started = True
             self._characters += len(piece) + 64  # Each piece has a cost of its own, however short.

@@ -1,24 +1,23 @@
-"""From sources to samples: tokenised once into a cache, and mapped into memory."""
+"""From sources to samples, which are tokenised once into a cache and read from there."""
 
-import itertools
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-from spola.data.cache import Facts, cache_folder, cached
-from spola.data.corpus import Corpus, CorpusWriter
+from spola.data.cache import CachedFile, Facts, cache_folder, cached
+from spola.data.corpus import Corpus
 from spola.data.examples import Examples
-from spola.data.labelling import ExampleWriter
+from spola.data.held_out import HeldOutError
+from spola.data.hub import HubDataset, remember_commit, resolve_commit
+from spola.data.notes import BadRecordsError, Notes
 from spola.data.packing import plan_samples
 from spola.data.readers import Reading, TokenType
-from spola.data.records import Item, RecordError, RecordWarning, Text, Tokens
-from spola.data.sources import Source, find
-from spola.data.tokenizer import Encoder
+from spola.data.sources import find
+from spola.data.tokenising import SUFFIXES, Options, tokenise
+from spola.data.tokenizer import Encoder, byte_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,82 +25,29 @@ if TYPE_CHECKING:
 Sources = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def _read(source: Source, reading: Reading) -> Iterator[Item]:
-    """The source's items, with the failures of storage and decompression named after it."""
-
-    def named(items: Iterable[Any]) -> Iterator[Any]:
-        try:
-            yield from items
-        except Exception as error:  # Each storage client and each codec has errors of its own.
-            if type(error) is ValueError and source.name in str(error):
-                raise
-            raise ValueError(f"{source.name} cannot be read: {error}") from error
-
-    for item in named(source.items(reading)):
-        if isinstance(item, RecordError):
-            raise item
-        if isinstance(item, RecordWarning):
-            warnings.warn(item, stacklevel=1)
-            continue
-        yield item._replace(parts=named(item.parts)) if isinstance(item, Text | Tokens) else item
-
-
-def _tokenise(
-    sources: Sequence[Source], reading: Reading, encoder: Encoder, files: Sequence[IO[bytes]]
-) -> tuple[str, Facts]:
-    """The first item decides whether the data is documents or examples."""
-    writer: Any = CorpusWriter(files[0], encoder, encoder.dtype.str)
-    first: Item | None = None
-    starts = list(itertools.accumulate((source.size for source in sources), initial=0))
-    columns = TextColumn("Tokenising"), BarColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        task = progress.add_task("", total=starts[-1] or None, tokens=0)
-        for source, done in zip(sources, starts, strict=False):
-            read = shown = 0
-            for item in _read(source, reading):
-                if first is None and isinstance(item, Tokens):
-                    writer = CorpusWriter(files[0], encoder, item.dtype)
-                elif first is None and not isinstance(item, Text):
-                    writer = ExampleWriter(files[0], files[1], encoder)
-                _require_same_kind(first := first or item, item)
-                for size in writer.add(item):
-                    read += size
-                    if writer.num_tokens >= shown + 10_000:
-                        shown = writer.num_tokens
-                        # A compressed file gives more text than its size: the bar then waits at the file's end.
-                        progress.update(task, completed=done + min(read, source.size * 0.99), tokens=shown)
-        writer.flush()
-        progress.update(task, total=starts[-1], completed=starts[-1], tokens=writer.num_tokens)
-    fingerprint = writer.digest.hexdigest()[:32]
-    facts = {"num_tokens": writer.num_tokens, "largest_id": writer.largest_id, "fingerprint": fingerprint}
-    if isinstance(writer, CorpusWriter):
-        facts["dtype"] = writer.dtype.str
-    return f"{fingerprint}-{encoder.fingerprint}-{writer.dtype.name}", facts
-
-
-def _require_same_kind(first: Item, item: Item) -> None:
-    if isinstance(first, Text | Tokens) != isinstance(item, Text | Tokens):
-        document, example = (first, item) if isinstance(first, Text | Tokens) else (item, first)
-        raise ValueError(
-            f"{example.where} is an example with an answer, but {document.where} is a document, and one corpus holds "
-            "one kind. Give them as two sources, and mix those with --weights."
-        )
+def _listed(sources: Sources) -> list[str]:
+    return [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
 
 
 def load_samples(
     sources: Sources,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: "PreTrainedTokenizerBase | None",
     seq_len: int,
     *,
     column: str | None = None,
     pack: bool = True,
     token_type: TokenType | None = None,
     cache: str | os.PathLike[str] | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    eval_share: float | None = None,
+    skip_bad_records: bool = False,
+    exclude: Sources = (),
 ) -> Corpus | Examples:
-    """As `load_corpus`, but the data may also be examples: `messages`, or `prompt` and `completion`.
+    """As `load_corpus`, but the data may also be examples, such as `messages`, or `prompt` and `completion`.
 
     Without a `column`, each file's first record says what it holds. With `pack`, a sample holds as many whole examples
     as fit in `seq_len`; without, one. Either result has `len()` and `batch(ids)`, which gives a `Batch`.
+    `template_args` are variables for the chat template.
 
     Example:
         from pathlib import Path
@@ -116,44 +62,111 @@ def load_samples(
     """
     if seq_len < 1:
         raise ValueError(f"seq_len is {seq_len}, but must be at least 1.")
-    names = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
-    data = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-    found = [source for name in names for source in find(name)]
-    encoder, reading, folder = Encoder(tokenizer), Reading(column, token_type), cache_folder(cache)
-    key = [reading, encoder.fingerprint, tokenizer.chat_template, [(source.name, source.stamp) for source in found]]
-    (tokens, index), facts = cached(folder, key, (".tokens", ".index"), partial(_tokenise, found, reading, encoder))
-    if facts["num_tokens"] == 0:
-        raise ValueError(f"The corpus is empty: there is no text in {data or 'an empty list of sources'}.")
-    facts |= {"tokenizer_fingerprint": encoder.fingerprint, "seq_len": seq_len}
+    if eval_share is not None and not 0 < eval_share < 1:
+        raise ValueError(f"eval_share is {eval_share}, but must lie between 0 and 1, as 0.05 does.")
+    names, folder = _listed(sources), cache_folder(cache)
+    data = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "") or "an empty list of sources"
+    encoder = Encoder(byte_tokenizer() if tokenizer is None else tokenizer)
+    options = Options(Reading(column, token_type), dict(template_args or {}), eval_share, tokenizer is not None)
+    method = [repr(options), encoder.fingerprint, encoder.tokenizer.chat_template, encoder.special_tokens]
+    excluded = [str(folder), *_listed(exclude)]
+    found = [source for name in names for source in find(name, excluded)]
+    found = [resolve_commit(source, folder, method) if isinstance(source, HubDataset) else source for source in found]
+    # Skipping is not in the key: where nothing is bad it changes nothing, and otherwise the facts tell.
+    build = partial(tokenise, found, options, encoder, skip_bad_records)
+    (*files, skipped), facts = cached(folder, [method, [source.key for source in found]], SUFFIXES, build)
+    if facts["bad_records"] and not skip_bad_records:
+        raise BadRecordsError(facts["bad_records"], facts["first_bad_records"])
+    from_hub = [source for source in found if isinstance(source, HubDataset)]
+    for source in from_hub:
+        remember_commit(source, folder, method)
+    notes = Notes(
+        warnings=(*(source.warning for source in from_hub if source.warning), *facts["warnings"]),
+        bad_records=facts["bad_records"],
+        first_bad_records=tuple(facts["first_bad_records"]),
+        bad_records_file=skipped.path if skipped.size else None,
+        pinned=tuple(source.pinned for source in from_hub),
+    )
+    train, held_out = facts["sides"]
+    if train["num_tokens"] + held_out["num_tokens"] == 0:
+        if notes.bad_records:
+            listed = BadRecordsError(notes.bad_records, notes.first_bad_records)
+            raise ValueError(f"Without its bad records, nothing is left of {data}. {listed}")
+        raise ValueError(f"The corpus is empty: there is no text in {data}.")
+    if eval_share:
+        _require_both_sides(data, train, held_out, seq_len)
+    cut = partial(_samples, folder, encoder.fingerprint, seq_len, pack)
+    samples = cut(files[:2], train, data, notes)
+    set_aside: Any = cut(files[2:], held_out, f"the held-out share of {data}", Notes()) if eval_share else None
+    return replace(samples, held_out=set_aside)
+
+
+def _require_both_sides(data: str, train: Facts, held_out: Facts, seq_len: int) -> None:
+    least = seq_len if "dtype" in train else 1
+    if train["num_tokens"] + held_out["num_tokens"] >= least > min(train["num_tokens"], held_out["num_tokens"]):
+        side = held_out if held_out["num_tokens"] < least else train
+        raise HeldOutError(
+            f"{held_out['records']:,} of the {train['records'] + held_out['records']:,} records in {data} fall in the "
+            f"held-out share, which leaves {side['num_tokens']:,} tokens to "
+            f"{'evaluate' if side is held_out else 'train'} on, too few for a sample. Records are never split, and a "
+            "file of plain text or of token ids is one record."
+        )
+
+
+def _samples(
+    folder: Path,
+    tokenizer_fingerprint: str,
+    seq_len: int,
+    pack: bool,
+    files: Sequence[CachedFile],
+    facts: Facts,
+    data: str,
+    notes: Notes,
+) -> Corpus | Examples:
+    """One side's tokens and index as samples. Messages call it `data`."""
+    tokens, index = files
+    common = {name: facts[name] for name in ("num_tokens", "largest_id", "fingerprint")}
+    common |= {"tokenizer_fingerprint": tokenizer_fingerprint, "seq_len": seq_len}
+    common["notes"] = replace(notes, records=facts["records"])
     if "dtype" in facts:
         if facts["num_tokens"] < seq_len:
             raise ValueError(
                 f"{data} holds only {facts['num_tokens']} tokens, but one sample takes {seq_len}. "
                 "Give more text or a shorter sequence length."
             )
-        return Corpus(tokens, **facts)
-    name = f"{facts['fingerprint']}-{seq_len}-{'packed' if pack else 'single'}"
-    plan, counts = cached(folder, name, (".members", ".ends"), lambda f: (name, plan_samples(index, seq_len, pack, *f)))
+        return Corpus(tokens, facts["dtype"], **common)
+    key = [Path(index.path).name, seq_len, pack]
+    plan, counts = cached(folder, key, (".members", ".ends"), partial(plan_samples, index, seq_len, pack))
     if counts["num_examples"] == 0:
-        raise ValueError(f"No example in {data} has an answer within its first {seq_len} tokens. Raise --seq-len.")
-    return Examples((tokens, index, *plan), **facts | counts, pack=pack)
+        advice = f": 99% of the examples fit in {counts['fitting_length']}" if counts["fitting_length"] else ""
+        raise ValueError(
+            f"No example in {data} has an answer within its first {seq_len} tokens. Raise --seq-len{advice}."
+        )
+    return Examples((tokens, index, *plan), **common | counts, pack=pack, stop_ids=tuple(facts["stop_ids"]))
 
 
 def load_corpus(
     sources: Sources,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: "PreTrainedTokenizerBase | None",
     seq_len: int,
     *,
     column: str = "text",
     token_type: TokenType | None = None,
     cache: str | os.PathLike[str] | None = None,
+    eval_share: float | None = None,
+    skip_bad_records: bool = False,
+    exclude: Sources = (),
 ) -> Corpus:
     """Reads files, folders, globs, URLs and Hub data sets, in the order given, as samples of `seq_len` tokens.
 
     A plain text file is one document; JSON Lines, CSV and Parquet have one in each record's `column`, as text or as
-    token ids. So do .npy files, and .bin files of `token_type`. The tokens are kept under `cache`: by default
-    $SPOLA_CACHE, or ~/.cache/spola. Any number of processes may call at once, with no process group: one tokenises
-    while the others wait. Bad data raises ValueError, naming the file and the line.
+    token ids. So do .npy files, and .bin files of `token_type`. Ids alone need no `tokenizer`. Folders and globs pass
+    over the folders in `exclude`. The tokens are kept under `cache`: by default $SPOLA_CACHE, or ~/.cache/spola. Any
+    number of processes may call at once, with no process group: one tokenises while the others wait.
+
+    Bad data raises ValueError, naming the file and the line. With `skip_bad_records`, bad records are left out instead,
+    and listed in the result's `notes`, as any warnings are. An `eval_share` such as 0.05 moves about that share of the
+    records, chosen by their content, to the result's `held_out`.
 
     Example:
         from torch.utils.data import DataLoader
@@ -165,7 +178,8 @@ def load_corpus(
         for tokens in DataLoader(corpus, sampler=sampler, batch_size=None):
             print(tokens.shape)  # int64 [this rank's samples, 128]
     """
-    corpus = load_samples(sources, tokenizer, seq_len, column=column, token_type=token_type, cache=cache)
+    choices: dict[str, Any] = {"eval_share": eval_share, "skip_bad_records": skip_bad_records, "exclude": exclude}
+    corpus = load_samples(sources, tokenizer, seq_len, column=column, token_type=token_type, cache=cache, **choices)
     if not isinstance(corpus, Corpus):
         raise ValueError(f"The column {column!r} holds conversations, not documents. Read them with load_samples.")
     return corpus

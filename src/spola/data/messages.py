@@ -63,6 +63,11 @@ def alpaca_messages(record: Mapping[str, Any]) -> list[Message]:
     ]
 
 
+def reasoning_of(message: Message) -> str:
+    """A message's reasoning, under whichever name."""
+    return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
+
+
 def wrapped(function: Mapping[str, Any]) -> Message:
     """A tool, or a call of one, in OpenAI's form, whether or not it came so."""
     if "function" in function:
@@ -104,7 +109,11 @@ def _read_optional_fields(what: str, fields: Message) -> None:
         fields["content"] = fields.pop("refusal")
     for name in REASONING_FIELDS:
         if name in fields:
-            fields[name] = as_text(f"{name!r} of {what}", fields[name])
+            as_text(f"{name!r} of {what}", fields[name])
+    if details := fields.get("reasoning_details"):  # OpenRouter's form. Encrypted entries have no text to learn.
+        entries = [entry for entry in as_list(f"'reasoning_details' of {what}", details) if isinstance(entry, Mapping)]
+        if not reasoning_of(fields):
+            fields["reasoning_content"] = "".join(str(e.get("text") or e.get("summary") or "") for e in entries)
 
 
 def _call(what: str, call: object) -> Message:

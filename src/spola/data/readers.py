@@ -1,12 +1,8 @@
-"""Reads plain text, JSON Lines, CSV, Parquet and files of token ids, in bounded memory."""
+"""Reads one file by its suffixes: archives, compression, plain text and token ids, and the formats of records."""
 
-import csv
-import io
-import itertools
-import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, Literal, NamedTuple
 
@@ -15,9 +11,15 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from numpy.typing import NDArray
 
-from spola.data.records import Item, Text, Tokens, choose_columns, no_column, read_records, wanted
+from spola.data.archives import tar_members, zip_members
+from spola.data.csv_records import csv_records
+from spola.data.json_records import read_json
+from spola.data.lines import is_text, not_text, read_lines
+from spola.data.listing import is_data
+from spola.data.records import Item, RecordError, RecordWarning, Text, Tokens, read_records
 
 TokenType = Literal["uint16", "uint32"]
+Found = Item | RecordError | RecordWarning
 
 
 class Reading(NamedTuple):
@@ -28,106 +30,20 @@ class Reading(NamedTuple):
 
 
 _LONGEST_PART = 1 << 16
-# Undecodable bytes arrive as lone surrogates. NUL gives away binary files, and UTF-16.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-
-
-def _lines(stream: IO[bytes], name: str, limit: int = -1) -> Iterator[str]:
-    """Lines that end in \\n whatever the file uses. One longer than `limit` comes in parts."""
-    with io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape") as text:
-        number = 1
-        while line := text.readline(limit):
-            if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
-                sign = " (it holds a NUL byte, as binary files and UTF-16 do)" if found[0] == "\0" else ""
-                raise ValueError(
-                    f"{name}, line {number}: this is not UTF-8 text{sign}. Save it as UTF-8, or leave it out."
-                )
-            number += line.endswith("\n")
-            yield line.removeprefix("\ufeff")  # Files that were joined with `cat` keep their marks.
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
+_DEEPEST_ARCHIVE = 4  # An archive can hold itself.
 
 
 def _plain_text(stream: IO[bytes], name: str) -> Iterator[str]:
     in_line = False
-    for part in _lines(stream, name, _LONGEST_PART):
+    for number, part in read_lines(stream, name, _LONGEST_PART):
+        if not is_text(part):
+            raise ValueError(not_text(name, number))
         if in_line or part.strip():
             yield part
             in_line = not part.endswith("\n")
     if in_line:
         yield "\n"
-
-
-def _json_records(stream: IO[bytes], name: str, column: str | None) -> Iterator[Item]:
-    lines = ((number, line) for number, line in enumerate(_lines(stream, name), 1) if line.strip())
-    first = list(itertools.islice(lines, 1))
-
-    def parse(numbered: list[tuple[int, str]]) -> Any:
-        try:
-            return json.loads("".join(line for _, line in numbered).rstrip(), strict=False)
-        except json.JSONDecodeError as error:
-            where = f"{name}, line {numbered[error.lineno - 1][0]}"
-            raise ValueError(
-                f"{where}: this is not valid JSON ({error.msg}, column {error.colno}). Each line must be one object."
-            ) from None
-
-    if first and re.match(r"\s*\[\s*(\{|\]|$)", first[0][1]):
-        return read_records(enumerate(parse([*first, *lines]), 1), f"{name}, record", column)
-    records = ((number, parse([(number, line)])) for number, line in itertools.chain(first, lines))
-    return read_records(records, f"{name}, line", column)
-
-
-def _csv_rows(
-    stream: IO[bytes], name: str, column: str | None, delimiters: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    csv.field_size_limit(2**31 - 1)
-    lines = _lines(stream, name)
-    start, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(' \n",;\t')), (0, ""))
-    if not first:
-        return
-    # The delimiter is the one under which the header names the column.
-    for delimiter in delimiters:
-        header = [cell.strip().strip('"').casefold() for cell in next(csv.reader([first], delimiter=delimiter))]
-        if columns := choose_columns(header, column and column.casefold()):
-            break
-    else:
-        raise ValueError(
-            f"{name}, line {start}: the header {first.strip()[:200]!r} has no {wanted(column)}. "
-            "The first line must name the columns; choose the one that holds the text."
-        )
-    for twice in (key for key in columns if header.count(key) > 1):
-        raise ValueError(f"{name}, line {start}: several columns are named {twice!r}. Rename all but one.")
-    places = {column or key: header.index(key) for key in columns}
-    if "tools" in header:
-        places["tools"] = header.index("tools")
-    # After a header such as `id, text`, the space belongs to the delimiter.
-    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in first)
-    number = start + 1
-    try:
-        for row in rows:
-            if any(map(str.strip, row)):
-                if len(row) <= max(places.values()) or any(map(str.strip, row[len(header) :])):
-                    raise csv.Error(f"the row has {len(row)} fields, but the header has {len(header)}")
-                yield number, {key: row[place] for key, place in places.items()}
-            number = start + rows.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f"{name}, line {number}: {error}. Put a text that holds {delimiter!r}, a quote or a line break in quotes, "
-            "and double the quotes inside it."
-        ) from None
-
-
-def _parquet_rows(stream: IO[bytes], name: str, column: str | None) -> Iterator[Mapping[str, object]]:
-    from pyarrow import ArrowException
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        file = ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        names = file.schema_arrow.names
-        if not (columns := choose_columns(names, column)):
-            raise no_column(name, column, names)
-        for batch in file.iter_batches(256, columns=list({*columns, "tools"} & {*names}), use_threads=False):
-            yield from batch.to_pylist()
-    except ArrowException as error:
-        raise ValueError(f"{name} cannot be read as Parquet: {error}") from error
 
 
 def _token_file(stream: IO[bytes], name: str, suffix: str, token_type: TokenType | None) -> Tokens:
@@ -156,9 +72,16 @@ def _token_file(stream: IO[bytes], name: str, suffix: str, token_type: TokenType
     return Tokens(name, parts(), "<u2" if dtype.itemsize <= 2 else "<u4")
 
 
-def read_file(raw: IO[bytes], path: str, name: str, reading: Reading) -> Iterator[Item]:
-    """The items of one file, whose suffixes give its compression and its format."""
-    column = reading.column
+def read_file(raw: IO[bytes], path: str, name: str, reading: Reading, depth: int = 0) -> Iterator[Found]:
+    """The items of one file, which lies in `depth` archives. The suffixes of `path` give its compression and format."""
+    if archive := _ARCHIVE.search(path):
+        if depth == _DEEPEST_ARCHIVE:
+            raise ValueError(f"{name} lies in {depth} other archives, but that is one too many. Unpack it.")
+        members = zip_members(raw, is_nested=depth > 0) if archive[1].lower() == "zip" else tar_members(raw)
+        for member, content in members:
+            if is_data(member):
+                yield from read_file(content, member, f"{member} in {name}", reading, depth + 1)
+        return
     file_name = PurePosixPath(path.lower())
     compression = infer_compression(file_name.name)
     if compression is None and file_name.suffix in (".zst", ".lz4"):
@@ -166,14 +89,24 @@ def read_file(raw: IO[bytes], path: str, name: str, reading: Reading) -> Iterato
         raise ValueError(f"{name} needs a package to decompress it: pip install {package}")
     suffix = (file_name.with_suffix("") if compression else file_name).suffix
     with compr[compression](raw, mode="rb") as stream:
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json_records(stream, name, column)
-        elif suffix in (".csv", ".tsv"):
-            rows = _csv_rows(stream, name, column, "\t" if suffix == ".tsv" else ",;\t|")
-            yield from read_records(rows, f"{name}, line", column)
-        elif suffix == ".parquet":
-            yield from read_records(enumerate(_parquet_rows(stream, name, column), 1), f"{name}, row", column)
-        elif suffix in (".npy", ".bin"):
-            yield _token_file(stream, name, suffix, reading.token_type)
-        else:
-            yield Text(name, _plain_text(stream, name))
+        yield from _read_format(stream, suffix, name, reading)
+        # gzip takes an empty file for an empty text, and bzip2 and xz stop without a word at a damaged later stream.
+        if compression and suffix != ".parquet" and (raw.tell() == 0 or raw.read(1)):
+            raise ValueError(f"{name} cannot be decompressed to its end, so it is cut short or damaged. Copy it again.")
+
+
+def _read_format(stream: IO[bytes], suffix: str, name: str, reading: Reading) -> Iterator[Found]:
+    column = reading.column
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        yield from read_json(stream, name, column)
+    elif suffix in (".csv", ".tsv"):
+        rows = csv_records(stream, name, column, "\t" if suffix == ".tsv" else ",;\t|")
+        yield from read_records(rows, f"{name}, line", column)
+    elif suffix == ".parquet":
+        from spola.data.arrow_records import read_parquet
+
+        yield from read_parquet(stream, name, column)
+    elif suffix in (".npy", ".bin"):
+        yield _token_file(stream, name, suffix, reading.token_type)
+    else:
+        yield Text(name, _plain_text(stream, name))

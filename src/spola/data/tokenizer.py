@@ -51,6 +51,8 @@ class Encoder:
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.start: list[int] = [bos] if tokenizer.encode("a")[:1] == [bos] else []
         self.end: list[int] = [] if eos is None else [eos]
+        self.marks = self._spelling(self.start), self._spelling(self.end)
+        """How a text spells `start` and `end`. Empty for one that there is none of, or that no text gives."""
         vocabulary = sorted(tokenizer.get_vocab().items())
         probe = tokenizer.encode(_PROBE, add_special_tokens=False, verbose=False)
         self.dtype = np.dtype("<u2" if max(index for _, index in vocabulary) < 2**16 else "<u4")
@@ -59,20 +61,18 @@ class Encoder:
         behaviour = json.dumps([vocabulary, probe, self.start, self.end])
         self.fingerprint = hashlib.sha256(behaviour.encode()).hexdigest()[:32]
 
+    @property
+    def special_tokens(self) -> str:
+        """What a template and the labelling see of the tokenizer, beyond what `fingerprint` covers."""
+        added = sorted((number, repr(token)) for number, token in self.tokenizer.added_tokens_decoder.items())
+        return repr([sorted(self.tokenizer.special_tokens_map.items()), added])
+
+    def _spelling(self, ids: list[int]) -> str:
+        text = "".join(self.tokenizer.convert_ids_to_tokens(ids))
+        return text if text and self.tokenizer.encode(text, add_special_tokens=False) == ids else ""
+
     def __call__(self, texts: list[str]) -> list[NDArray[np.unsignedinteger]]:
         if self._reads_bytes:
             return [np.frombuffer(text.encode(), np.uint8).astype(self.dtype) for text in texts]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [np.array(ids, self.dtype) for ids in encoded["input_ids"]]
-
-    def with_offsets(self, texts: list[str]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-        """Each text's ids [N], and the characters [N, 2] at which they start and end."""
-        if not self.tokenizer.is_fast:
-            raise ValueError(
-                f"{type(self.tokenizer).__name__} cannot say which tokens are the answer's. Give a --tokenizer that "
-                "has a tokenizer.json, or data with 'input_ids' and 'labels'."
-            )
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        encoded = self.tokenizer(texts, return_offsets_mapping=True, **options)
-        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        return [(np.array(ids, np.int64), np.array(offsets, np.int64).reshape(-1, 2)) for ids, offsets in pairs]

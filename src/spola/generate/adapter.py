@@ -11,9 +11,9 @@ from peft.tuners.lora.layer import ParamWrapper
 from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils.hub import cached_file
 
 from spola.parallel.experts import local_experts
+from spola.parallel.hub import find_file
 from spola.parallel.mesh import local
 from spola.parallel.pretrained import read_fields
 
@@ -28,7 +28,7 @@ def read_adapter(adapter: str) -> PeftConfig:
         raise ValueError(f"{adapter} is not a LoRA adapter. Merge it into its model with PEFT first.")
     for name in filter(fields.get, _UNMERGEABLE):
         raise ValueError(f"{adapter} sets {name}, so it cannot be merged into its model. Run it with PEFT.")
-    if not cached_file(adapter, _WEIGHTS, _raise_exceptions_for_missing_entries=False):  # PEFT would unpickle a .bin.
+    if not find_file(adapter, _WEIGHTS):  # PEFT would unpickle a .bin.
         raise ValueError(f"{adapter} has no {_WEIGHTS}. Save the adapter with safe_serialization=True.")
     with tempfile.TemporaryDirectory() as folder:  # PEFT's reader takes no byte-order mark.
         Path(folder, _CONFIG).write_text(json.dumps(fields))
@@ -42,9 +42,10 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> None:
     """In place. Each rank works out the change of its own experts only."""
     head: Any = model.get_output_embeddings()
     embedding: Any = model.get_input_embeddings()
+    config, folder = read_adapter(adapter), Path(str(find_file(adapter, _WEIGHTS))).parent
     try:
         wrapped: Any = PeftModel.from_pretrained(
-            model, adapter, config=read_adapter(adapter), torch_device="cpu", strict_adapter_check="error"
+            model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
         )
     except (RuntimeError, TypeError, SafetensorError) as error:
         raise ValueError(f"The adapter {adapter} is damaged or does not fit its model: {error!s:.400}") from error

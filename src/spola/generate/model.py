@@ -12,17 +12,20 @@ from spola.generate.source import Source
 from spola.moe.experts import holds_experts
 from spola.parallel.loading import load_model
 from spola.parallel.mesh import local, make_mesh
+from spola.parallel.pretrained import read_generation_config
 
 
 def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrainedModel:
     """This rank's share of the model, for inputs that are the same on all ranks of the default group. Collective."""
     group: Any = dist.group.WORLD
     held: Any = (source.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
-    model = load_model(source.weights, source.config, make_mesh(None, device), dtype=held)
+    model = load_model(source.weights, source.config, make_mesh(None, device), dtype=held, vocabulary=source.vocabulary)
     if source.adapter:
         from spola.generate.adapter import merge_adapter  # PEFT is slow to import.
 
         merge_adapter(model, source.adapter)
+        # The adapter may have learnt to stop at other tokens.
+        model.generation_config = read_generation_config(source.adapter) or model.generation_config
     model.eval().requires_grad_(False)
     model.config.get_text_config().output_router_logits = False
     for module in filter(holds_experts, model.modules()):

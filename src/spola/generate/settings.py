@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from spola.template_arguments import template_arguments
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -31,6 +33,9 @@ class Settings:
     """Local processes, each with a share of the weights. By default one for each GPU, or one for all the cores."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes GPUs if there are any."""
+    template_args: str | None = None
+    """With --chat, variables for the chat template, as a JSON object such as '{"enable_thinking": false}'. It may also
+    hold `tools` and `documents`."""
 
     def check(self) -> None:
         rules = {
@@ -47,6 +52,9 @@ class Settings:
             raise ValueError("--top-k and --top-p shape sampling, but --temperature is 0. Give one such as 0.7.")
         if self.system is not None and not self.chat:
             raise ValueError("--system is a message of a chat. Add --chat.")
+        if self.template_args is not None and not self.chat:
+            raise ValueError("--template-args go to the chat template. Add --chat.")
+        template_arguments(self.template_args)
         for name, text in (("--prompt", self.prompt), ("--system", self.system or "")):
             if any("\ud800" <= character <= "\udfff" for character in text):
                 raise ValueError(f"{name} holds bytes that are not UTF-8. Convert the text, for example with iconv.")

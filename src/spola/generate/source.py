@@ -1,15 +1,18 @@
 """Finds out what `--model` names, and turns the prompt into its tokens, before any weight is read."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
-from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils.peft_utils import find_adapter_config_file
 
 from spola.data import byte_tokenizer
+from spola.data.chat import ChatTemplate
 from spola.generate.settings import Settings
+from spola.parallel.hub import find_file, pin
 from spola.parallel.pretrained import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
+from spola.template_arguments import template_arguments
+from spola.terminal import say
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Source:
     tokenizer: PreTrainedTokenizerBase
     adapter: str | None = None
     """That of a PEFT adapter to merge into it."""
+    vocabulary: int = 0
+    """What the model must grow to, for the tokens that the adapter adds."""
 
 
 def find_source(name: str) -> Source:
@@ -30,7 +35,7 @@ def find_source(name: str) -> Source:
     tokenizer = read_tokenizer(name) or (read_tokenizer(weights) if adapter else None)
     if tokenizer is None and config.get_text_config().vocab_size > LARGEST_BYTE_VOCABULARY:
         raise ValueError(f"{name} has no tokenizer. Save the model's own beside its weights.")
-    return Source(weights, config, tokenizer or byte_tokenizer(), adapter)
+    return Source(weights, config, tokenizer or byte_tokenizer(), adapter, _vocabulary_of(adapter) if adapter else 0)
 
 
 def prompt_tokens(source: Source, settings: Settings) -> list[int]:
@@ -41,7 +46,7 @@ def prompt_tokens(source: Source, settings: Settings) -> list[int]:
         if tokenizer.bos_token_id is None:
             raise ValueError("--prompt is empty, and this model has no token that begins a text. Give some text.")
         tokens = [tokenizer.bos_token_id]
-    if max(tokens) >= config.vocab_size:
+    if max(tokens) >= max(config.vocab_size, source.vocabulary):
         raise ValueError(
             f"The prompt has the token id {max(tokens)}, but the model's vocabulary holds {config.vocab_size}. "
             f"Save the model's own tokenizer in {settings.model}."
@@ -68,7 +73,7 @@ def _model_of_run(folder: Path) -> str | None:
 
 def _is_adapter(name: str) -> bool:
     try:
-        return find_adapter_config_file(name) is not None
+        return find_file(name, "adapter_config.json") is not None
     except (OSError, ValueError):  # No such repository, which the caller's own error says.
         return False
 
@@ -77,12 +82,21 @@ def _base_of(adapter: str) -> str:
     """As in transformers, a whole model in the adapter's own folder comes before the one that it names."""
     from spola.generate.adapter import read_adapter  # PEFT is slow to import.
 
-    named = read_adapter(adapter).base_model_name_or_path
+    config = read_adapter(adapter)
+    named = config.base_model_name_or_path
     if Path(adapter, "config.json").is_file() and any(Path(adapter).glob("model*.safetensors")):
         return adapter
     if not named:
         raise ValueError(f"{adapter} names no model. Set base_model_name_or_path in its adapter_config.json.")
-    return str(named)
+    return pin(str(named), config.revision)
+
+
+def _vocabulary_of(adapter: str) -> int:
+    from spola.generate.adapter import read_adapter
+
+    trained = getattr(read_adapter(adapter), "trainable_token_indices", None) or []
+    lists = trained.values() if isinstance(trained, dict) else [trained]
+    return max((int(token) + 1 for tokens in lists for token in tokens), default=0)
 
 
 def _as_chat(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> str:
@@ -90,7 +104,8 @@ def _as_chat(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> str:
         raise ValueError(f"--chat needs a chat template, but {settings.model} has none. Leave --chat out.")
     roles = {"system": settings.system, "user": settings.prompt}
     messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
-    try:
-        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-    except TemplateError as error:
-        raise ValueError(f"The chat template of {settings.model} refuses these messages: {error}") from error
+    template = ChatTemplate(tokenizer, template_arguments(settings.template_args), datetime.now())
+    text = template.prompt("--chat", messages)
+    for warning in template.warnings:
+        say(warning)
+    return text

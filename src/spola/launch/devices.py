@@ -26,7 +26,7 @@ class Devices:
 
 def require_local_ranks(count: int) -> None:
     if not 1 <= count <= limits.LOCAL_RANKS:
-        sys.exit(f"--ranks is {count}, but one host runs 1 to {limits.LOCAL_RANKS:,} ranks.")
+        sys.exit(f"--ranks is {count}, but a host runs at least one rank and at most {limits.LOCAL_RANKS:,}.")
 
 
 def choose_devices(device: Literal["auto", "cpu", "cuda"], ranks: int | None, cpu_ranks: int = 2) -> Devices:

@@ -15,12 +15,14 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig, _get_resolved_checkpoint_files
 
-from spola.parallel.cuts import apply_cut, plan_cuts
+from spola.parallel.cuts import apply_cut, plan_cuts, replace_parameters
 from spola.parallel.experts import distribute_experts
+from spola.parallel.hub import resolve
 from spola.parallel.initialise import initialise
 from spola.parallel.mesh import Mesh, like, local
 from spola.parallel.pretrained import read_generation_config
 from spola.parallel.tensor_plan import TensorPlan, tensor_styles
+from spola.parallel.vocabulary import grow, growing_parameters, with_vocabulary
 
 
 def new_model(
@@ -39,16 +41,23 @@ def load_model(
     *,
     dtype: torch.dtype = torch.float32,
     tensor_plan: TensorPlan | None = None,
+    vocabulary: int = 0,
+    zero_rows: bool = False,
 ) -> PreTrainedModel:
     """The causal language model in a folder or on the Hub. Collective.
 
     transformers' own loader renames and fuses the files' tensors, and reads only a DTensor's local part. A key that is
     missing, left over or of another shape is an error. On a mesh with sharding or tensor parallelism the model runs
     only after `parallelize`.
+
+    A `vocabulary` above the config's adds rows to the embeddings and the head. They are the mean of the saved rows, or
+    zeros with `zero_rows`, for a caller that keeps the values elsewhere.
     """
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantised, but Spola needs plain weights. Use its bfloat16 or float32 release.")
-    model, cut = _skeleton(config, mesh, dtype, tensor_plan)
+    model, cut = _skeleton(with_vocabulary(config, vocabulary), mesh, dtype, tensor_plan)
+    if vocabulary > config.get_text_config().vocab_size:
+        cut = _growing_first(model, meta_model(config, dtype), cut, zero_rows)
     model.generation_config = read_generation_config(name) or model.generation_config
     options = LoadStateDictConfig(
         name,
@@ -85,7 +94,10 @@ def load_model(
 
 def weight_files(name: str) -> list[str]:
     """Local paths of a model's safetensors files, fetched from the Hub if need be."""
-    files, _ = _get_resolved_checkpoint_files(name, None, None, True, None, False)
+    repository, revision = resolve(name)
+    files, _ = _get_resolved_checkpoint_files(
+        repository, None, None, True, None, False, download_kwargs={"revision": revision}
+    )
     return files or []
 
 
@@ -117,6 +129,23 @@ def _skeleton(
     cuts = plan_cuts(model, mesh.degrees, tensor_styles(model, mesh.degrees, tensor_plan))
     distribute_experts(model, mesh)
     return model, lambda name, parameter: apply_cut(parameter, cuts[name], mesh)
+
+
+def _growing_first(
+    model: PreTrainedModel, saved: PreTrainedModel, cut: Callable[[str, Tensor], Tensor], zero_rows: bool
+) -> Callable[[str, Tensor], Tensor]:
+    """Has the loader expect the shapes of `saved`. The result adds the new rows to a whole tensor, and then cuts it."""
+    names, size = growing_parameters(saved, model), model.config.get_text_config().vocab_size
+    replace_parameters(model, lambda name, parameter: saved.get_parameter(name) if name in names else parameter)
+
+    def grow_and_cut(name: str, parameter: Tensor) -> Tensor:
+        if name in names and len(parameter) < size:
+            grown = nn.Parameter(grow(parameter.detach(), size, zeros=zero_rows and parameter.ndim == 2))
+            vars(grown).update(vars(parameter))
+            parameter = grown
+        return cut(name, parameter)
+
+    return grow_and_cut
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.utils.hub import cached_file
+
+from spola.parallel.hub import find_file, resolve
 
 LARGEST_BYTE_VOCABULARY = 512
 """A model this small that has no tokenizer is taken to read bytes."""
@@ -18,8 +19,9 @@ def read_config(name: str, label: str = "--model") -> PreTrainedConfig:
     """The config of a causal language model. Messages call `name` by `label`."""
     if not Path(name, "config.json").is_file() and (Path(name).exists() or name.startswith(("/", "."))):
         raise ValueError(f"{label} is {name}, but that is no folder with a config.json. Give one, or a Hub id.")
+    repository, revision = resolve(name)
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(repository, revision=revision, trust_remote_code=False)
     except Exception as error:  # transformers and the Hub's client raise many kinds, for a wrong name or a wrong field.
         hidden = isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError)
         cause = f" {error.__context__}. transformers takes only JSON in UTF-8, with no byte-order mark." * hidden
@@ -31,10 +33,13 @@ def read_config(name: str, label: str = "--model") -> PreTrainedConfig:
 
 def read_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
     """None if there is none. transformers would build an empty one without a word."""
-    if not any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _TOKENIZER_FILES):
+    if not any(find_file(name, file) for file in _TOKENIZER_FILES):
         return None
+    repository, revision = resolve(name)
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            repository, revision=revision, trust_remote_code=False
+        )
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise ValueError(f"The tokenizer of {name} cannot be read: {error}") from error
     return tokenizer
@@ -51,9 +56,7 @@ def read_generation_config(name: str) -> GenerationConfig | None:
 
 def read_fields(name: str, file: str) -> dict[str, Any] | None:
     """A JSON file as any editor saves it, or None if there is none."""
-    path = cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    path = find_file(name, file)
     if path is None:
         return None
     try:

@@ -94,7 +94,8 @@ def abort_uploads(folder: Entry, is_wanted: Callable[[str], object]) -> None:
     if not folder.is_s3:
         return
     bucket, key, _ = folder.fs.split_path(folder.path)
-    prefix, page = posixpath.join(key, ""), {}
+    prefix = posixpath.join(key, "")
+    page: dict[str, str] = {}
     with suppress(OSError):  # Keys that may write need not have the right to list or abort uploads.
         while True:
             reply = folder.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **page)

@@ -22,6 +22,7 @@ from spola.train.model import build_mesh, build_model
 from spola.train.settings import Settings
 from spola.train.step import StepResult, Trainer
 from spola.train.stream import Stream
+from spola.train.vocabulary import tokens_to_add
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}
 _SMALLEST_SHARE = 1e-3  # Of the whole norm. A gradient below it, such as a key bias's, may be nothing but rounding.
@@ -91,7 +92,7 @@ def check(settings: Settings, tolerance: float | None = None) -> Comparison | No
 
 
 def _step(settings: Settings, inputs: Inputs, mesh: Mesh) -> tuple[Trainer, StepResult]:
-    trainer = Trainer(build_model(settings, inputs.config, mesh), mesh, settings)
+    trainer = Trainer(build_model(settings, inputs.config, mesh, tokens_to_add(settings, inputs)), mesh, settings)
     trainer.model.eval()
     return trainer, trainer.step(next(Stream(inputs.data, settings, mesh).draws(None)).batch, 0.0)
 

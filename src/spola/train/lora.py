@@ -19,6 +19,7 @@ from spola.moe.grouped import Counts, grouped_linear
 from spola.parallel.experts import exchange_of
 from spola.parallel.initialise import derive_seed
 from spola.parallel.mesh import Mesh, local
+from spola.train.vocabulary import ADDED_TOKENS
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -87,6 +88,7 @@ def _choose(
     if not kinds:
         raise ValueError(f"{type(model).__name__} has no linear layer or experts to adapt. Train it without --lora.")
     chosen = set()
+    targets = [target for target in targets if target != ADDED_TOKENS]
     for target in targets or [kind for kind in ("attention", "experts") if kind in kinds.values()] or ["attention"]:
         if target in ("attention", "experts"):
             matches = {name for name, kind in kinds.items() if kind == target}

@@ -37,7 +37,7 @@ class StepLog:
                 file.truncate(end)
         elif end < size:
             self.persist()
-        if end and self._read(end - 1, end) not in (b"\n", b"\r"):  # An editor has dropped the last line's end.
+        if end and self._read(end - 1, end) not in b"\r\n":  # An editor has dropped the last line's end.
             self._add(b"\n")
 
     def append(self, record: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +10,19 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from spola.moe.grouped import widen_linear
+from spola.parallel.hub import commit_of, pin, split_revision
 from spola.parallel.loading import load_model, meta_model, new_model
 from spola.parallel.mesh import Mesh, mesh_of, world_size
 from spola.parallel.model import require_fit
 from spola.parallel.pretrained import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
+from spola.parallel.tokenizer_file import read_tokenizer_file
+from spola.parallel.vocabulary import with_vocabulary
 from spola.train.layout import recipe_of
 from spola.train.lora import add_adapters, outline_adapters
 from spola.train.routing import BIASES
-from spola.train.settings import Settings
+from spola.train.settings import Settings, flag
+from spola.train.token_rows import add_token_rows
+from spola.train.vocabulary import new_tokens, original_tokenizer
 
 _BUILT_IN_MODEL: dict[str, Any] = {
     "vocab_size": 256,
@@ -42,24 +48,35 @@ def build_mesh(settings: Settings) -> Mesh:
 
 
 def outline_model(settings: Settings) -> PreTrainedModel:
-    """The shapes and types of `build_model`'s result, whole and on the meta device."""
+    """The shapes and types of `build_model`'s result, whole and on the meta device, if the data has any new tokens."""
     config = model_config(settings.model)
-    model = meta_model(config, _stored_type(settings, config))
+    vocabulary = config.get_text_config().vocab_size
+    added = new_tokens(settings, model_tokenizer(settings), vocabulary)
+    model = meta_model(with_vocabulary(config, max(added, default=-1) + 1), _stored_type(settings, config))
     if settings.lora:
         outline_adapters(model, settings.lora, settings.lora_targets)
+        if added:
+            add_token_rows(model, added, vocabulary)
     else:
         _choose_trained(model, settings.train_only)
     return model
 
 
-def build_model(settings: Settings, config: PreTrainedConfig, mesh: Mesh) -> PreTrainedModel:
-    """The distributed model, with the parameters to train in float32 and the others frozen. Collective."""
+def build_model(settings: Settings, config: PreTrainedConfig, mesh: Mesh, added: Sequence[int] = ()) -> PreTrainedModel:
+    """The distributed model, with the parameters to train in float32 and the others frozen. Collective.
+
+    The tokens `added` get rows where `config` has none, and their rows train under LoRA too.
+    """
+    size = max(added, default=-1) + 1
     if settings.draws_weights:
-        model = new_model(config, mesh, seed=settings.seed)
+        model = new_model(with_vocabulary(config, size), mesh, seed=settings.seed)
     else:
-        model = load_model(str(settings.model), config, mesh, dtype=_stored_type(settings, config))
+        dtype, is_frozen = _stored_type(settings, config), bool(settings.lora)
+        model = load_model(str(settings.model), config, mesh, dtype=dtype, vocabulary=size, zero_rows=is_frozen)
     if settings.lora:
         add_adapters(model, mesh, settings.lora, settings.alpha, settings.lora_targets, settings.seed)
+        if added:
+            add_token_rows(model, added, config.get_text_config().vocab_size)
     else:
         _choose_trained(model, settings.train_only)
     if settings.dtype == "bfloat16":
@@ -100,11 +117,27 @@ def model_config(name: str | None) -> PreTrainedConfig:
     return read_config(name)
 
 
-def model_tokenizer(settings: Settings, vocabulary: int) -> PreTrainedTokenizerBase | None:
-    """None if the text is to be read as bytes."""
+def model_tokenizer(settings: Settings) -> PreTrainedTokenizerBase | None:
+    """--tokenizer, or else the model's own. None if there is neither."""
     name = settings.tokenizer or settings.model
-    if name and (tokenizer := read_tokenizer(name)) is not None:
-        return tokenizer
-    if settings.tokenizer or not (settings.draws_weights or vocabulary <= LARGEST_BYTE_VOCABULARY):
+    if name and (file := Path(name)).is_file():
+        if file.name != "tokenizer.json" or not file.with_name("tokenizer_config.json").is_file():
+            return read_tokenizer_file(name, original_tokenizer(settings))
+        name = str(file.parent)
+    elif settings.tokenizer and settings.tokenizer.startswith(("/", ".")) and not Path(settings.tokenizer).exists():
+        raise ValueError(f"--tokenizer {name} does not exist. Give a folder, a tokenizer.json or a Hub id.")
+    tokenizer = read_tokenizer(name) if name else None
+    if tokenizer is None and settings.tokenizer:
         raise ValueError(f"{name} has no tokenizer. Name one with --tokenizer, or read bytes with --from-scratch.")
-    return None
+    return tokenizer
+
+
+def reads_bytes(settings: Settings, vocabulary: int) -> bool:
+    """Whether a model that has no tokenizer may read text as bytes."""
+    return settings.draws_weights or vocabulary <= LARGEST_BYTE_VOCABULARY
+
+
+def hub_commits(settings: Settings) -> dict[str, str]:
+    """For a checkpoint: each flag that names a Hub repository, with the name that pins it to what this run reads."""
+    names = {flag(setting): name for setting in ("model", "tokenizer") if (name := getattr(settings, setting))}
+    return {key: pin(split_revision(name)[0], commit) for key, name in names.items() if (commit := commit_of(name))}

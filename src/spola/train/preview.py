@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from spola.data.batch import IGNORED
 from spola.parallel.mesh import Mesh
 from spola.terminal import printable
-from spola.train.inputs import Inputs, describe_data, read_inputs
+from spola.train.data_summary import describe_data
+from spola.train.inputs import Inputs, read_inputs
 from spola.train.settings import Settings
 from spola.train.stream import Draw, Stream
 

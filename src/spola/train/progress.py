@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from spola.parallel.experts import exchange_of
-from spola.train.inputs import Inputs, describe_data
+from spola.train.data_summary import describe_data
+from spola.train.inputs import Inputs
 from spola.train.step import Trainer
 
 _SECONDS_BETWEEN_LINES = 10

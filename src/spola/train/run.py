@@ -12,6 +12,7 @@ import transformers
 
 from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
+from spola.data.cache import READING_VERSION
 from spola.parallel.experts import exchange_of
 from spola.parallel.mesh import Mesh
 from spola.terminal import say
@@ -26,8 +27,10 @@ from spola.train.progress import introduce, show_progress
 from spola.train.sample import write_sample
 from spola.train.settings import DEMO_STEPS, PATHS, Settings, flag
 from spola.train.signals import catching_signals
+from spola.train.special_tokens import name_special_tokens
 from spola.train.step import Trainer
 from spola.train.stream import Draw, Stream
+from spola.train.vocabulary import tokens_to_add
 from spola.train.watchdog import Watchdog
 
 
@@ -69,7 +72,6 @@ class _Run:
         told = {flag(name): value for name, value in vars(settings).items() if name not in PATHS}
         require_agreement(told | inputs.identity | {"--eval-data": inputs.held_out_name}, mesh.device)
         stack.enter_context(self.output.claimed())
-        self.trainer = Trainer(build_model(settings, inputs.config, mesh), mesh, settings)
         self.checkpoints = Checkpoints(
             self.output.folder / "checkpoints",
             keep=settings.keep,
@@ -77,6 +79,10 @@ class _Run:
             tokenizer=inputs.tokenizer,
             base=settings.model if settings.lora else None,
         )
+        self.added_tokens = tokens_to_add(settings, inputs, self.checkpoints)
+        model = build_model(settings, inputs.config, mesh, self.added_tokens)
+        name_special_tokens(model, settings, inputs.tokenizer, inputs.stop_ids)
+        self.trainer = Trainer(model, mesh, settings)
         self.stream, self.exchange_log = Stream(inputs.data, settings, mesh), ExchangeLog(self.trainer)
         self.step, self.loss, self.stop_signal = 0, float("nan"), 0
         self.eval_loss: float | None = None
@@ -88,6 +94,10 @@ class _Run:
         first, (steps, epochs) = self.step, self._length()
         if self.step < min(steps, settings.stop_after or steps):
             self._say(*introduce(self.trainer, self.inputs, self.ranks, steps))
+            if self.added_tokens:
+                self._say(
+                    f"The tokenizer has {len(self.added_tokens):,} tokens that are new to the model, whose rows train."
+                )
             self._check_packing(self.inputs.data, self.inputs.held_out)
             if self.rank == 0:
                 self.log = self.stack.enter_context(open_log(settings, self.output, self.step))
@@ -142,7 +152,8 @@ class _Run:
     def _check(self, state: dict[str, Any]) -> None:
         if "identity" not in state:
             raise ValueError(f"{self.output.name}/checkpoints was not written by `spola train`. Give another --out.")
-        refuse_changes(state["identity"], self.inputs.identity, self.output.name, new_data=self.settings.new_data)
+        inputs = self.inputs
+        refuse_changes(state, inputs.identity, inputs.pinned, self.output.name, new_data=self.settings.new_data)
 
     def _check_packing(self, *mixtures: Mixture | None) -> None:
         corpora = [corpus for mixture in mixtures if mixture for corpus in mixture.corpora]
@@ -234,6 +245,9 @@ class _Run:
             **self.stream.state(),
             "loss": self.loss,
             "identity": self.inputs.identity,
+            "pinned": self.inputs.pinned,
+            "reading_version": READING_VERSION,
+            "added_tokens": list(self.added_tokens),
             "settings": dataclasses.asdict(self.settings),
             "expert_counts": trainer.objective.state,
             "last_exchange_line": self.log.exchange.last_step if self.log else None,

@@ -1,14 +1,14 @@
 """What a run is told. The docstrings are the command's help."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Literal
 
 from spola import limits
+from spola.template_arguments import template_arguments
 
 DEMO_STEPS = 550
 PATHS = ("model", "tokenizer", "chat_template", "data", "eval_data", "out", "strategy")
@@ -246,18 +246,6 @@ _NEEDS = {
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def template_arguments(text: str | None) -> dict[str, Any]:
-    """The variables in a --template-args."""
-    example = """as in '{"enable_thinking": false}'"""
-    try:
-        arguments = json.loads("{}" if text is None else text)
-    except ValueError as error:
-        raise ValueError(f"--template-args is {text!r}, which is not JSON ({error}). Quote it {example}.") from None
-    if not isinstance(arguments, dict):
-        raise ValueError(f"--template-args is {text!r}, but it must be a JSON object, {example}.")
-    return arguments
 
 
 def spans(name: str, texts: Sequence[str]) -> list[range]:

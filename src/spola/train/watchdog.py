@@ -51,7 +51,7 @@ class Watchdog:
             return
         self._rank, self._size = roster.rank, roster.size
         # A connection of its own, since a client serves one thread at a time and the main one may be waiting on it.
-        self._store = dist.PrefixStore("spola/watchdog", roster.store.clone())
+        self._store = dist.PrefixStore("spola/watchdog", roster.store.clone())  # type: ignore[attr-defined]
         self._store.set(f"process/{self._rank}", f"process {os.getpid()} on {socket.gethostname()}")
         thread = threading.Thread(target=self._watch, name="spola-watchdog", daemon=True)
         thread.start()

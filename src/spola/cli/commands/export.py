@@ -21,7 +21,8 @@ class Options:
     adapter: tyro.conf.FlagCreatePairsOff[bool] = False
     """Write only the LoRA adapter, for PEFT. Without this, it is merged into the model."""
     base: str | None = None
-    """Where the model that a LoRA run started from is now, if it has moved."""
+    """Where the model that a LoRA run started from is now, if it has moved: a folder, or a Hub id with an optional
+    @revision."""
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False
     """Write into a folder that is not empty, replacing the model in it."""
 

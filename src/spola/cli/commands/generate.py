@@ -4,26 +4,23 @@ The text streams to standard output, without the prompt.
 """
 
 import dataclasses
-import sys
 
 from spola.generate.settings import Settings
+from spola.terminal import say
 
 Options = Settings
 
 
 def run(options: Settings) -> None:
-    try:
-        options.check()
+    options.check()
 
-        from spola.generate.run import generate
-        from spola.generate.source import find_source, prompt_tokens
-        from spola.launch import choose_devices, launch
+    from spola.generate.run import generate
+    from spola.generate.source import find_source, prompt_tokens
+    from spola.launch import choose_devices, launch
 
-        devices = choose_devices(options.device, options.ranks, cpu_ranks=1)
-        source = find_source(options.model)
-        prompt = prompt_tokens(source, options)
-    except (OSError, ValueError) as error:
-        sys.exit(str(error))
+    devices = choose_devices(options.device, options.ranks, cpu_ranks=1)
+    source = find_source(options.model)
+    prompt = prompt_tokens(source, options)
     settings = dataclasses.replace(options, device=devices.type)
     if summary := launch(generate, source, prompt, settings, ranks=devices.ranks, backend=devices.backend):
-        print(summary, file=sys.stderr)
+        say(summary)
