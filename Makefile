@@ -8,7 +8,7 @@ FLAGS := -std=c++20 -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthread
 STRICT := $(FLAGS) tests/native/stress.cpp
 PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp csrc/decode.cpp csrc/experts.cpp
 
-.PHONY: run test lint format docs install bench dist test-package test-kills test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
+.PHONY: run test lint format docs install bench dist test-package test-kills test-torch-suite test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
 
 run: install  ## Train a small MoE on two ranks
 	$(PY) -m spola train
@@ -25,6 +25,9 @@ test-package: dist  ## Install outside the checkout, from the wheel and from a g
 
 test-kills: install  ## Kill tiny runs at 1,000 random moments; each must end like the unbroken one
 	$(PY) -m tests.train.kills
+
+test-torch-suite: install  ## The distributed tests that torch ships, on the spola backend
+	$(PY) -m tests.backend.torch_suite
 
 test-native:  ## The core's stress test under ThreadSanitizer and AddressSanitizer
 	mkdir -p build

@@ -195,16 +195,23 @@ void bind_shortcut(nb::module_& m) {
 
 // One rank's end of an Exchange, with its figures.
 struct Exchanger {
+  enum Step { kRoute = 1, kSpread, kSpreadQuantised, kCollect, kSpreadSlots, kCollectSlots };
+
   Connection& connection;
-  double timeout;
+  nb::object timeout;  // Seconds, or a function that gives them.
   Placement placement;
   std::vector<size_t> rows = std::vector<size_t>(placement.held.size());
   std::vector<double> waited = std::vector<double>(connection.host.size());
 
   template <class Body>
-  auto run(Words text, uint32_t flags, Body body) {
+  auto run(Words text, Step step, uint32_t flags, Body body) {
     nb::gil_scoped_release free;
-    return Call::run(connection.rounds, text, flags, timeout, [&](Call& call) {
+    const Timeout limit([this] {
+      nb::gil_scoped_acquire gil;
+      return nb::cast<double>(PyCallable_Check(timeout.ptr()) ? timeout() : timeout);
+    });
+    return Call::run(connection.rounds, text, flags, limit, [&](Call& call) {
+      call.step = step;
       call.waited = waited.data();
       return body(call);
     });
@@ -230,7 +237,7 @@ void bind_exchange(nb::module_& m) {
   nb::class_<Exchanger>(m, "Exchanger")
       .def(
           "__init__",
-          [](Exchanger* self, Connection& c, double timeout, const Copies& copies, std::vector<int32_t> held,
+          [](Exchanger* self, Connection& c, nb::object timeout, const Copies& copies, std::vector<int32_t> held,
              size_t shared) {
             Placement placement{std::vector<std::vector<Place>>(copies.size()), std::move(held), shared};
             for (size_t id = 0; id < copies.size(); ++id)
@@ -242,7 +249,7 @@ void bind_exchange(nb::module_& m) {
       .def_ro("waited", &Exchanger::waited)
       .def("route",
            [](Exchanger& e, Words text, uint32_t flags, Address ids, size_t tokens, size_t slots, size_t align) {
-             return e.run(text, flags, [&](Call& call) {
+             return e.run(text, Exchanger::kRoute, flags, [&](Call& call) {
                Route route(call, e.placement, at<int64_t>(ids), tokens, slots, align);
                for (size_t i = 0; i < e.rows.size(); ++i) e.rows[i] += route.runs[i].padding - route.runs[i].start;
                return route;
@@ -250,32 +257,32 @@ void bind_exchange(nb::module_& m) {
            })
       .def("spread",
            [](Exchanger& e, Words text, const Route& route, Address x, Address rows, size_t row_bytes) {
-             e.run(text, 0, [&](Call& call) { spread(call, route, at(x), at(rows), row_bytes); });
+             e.run(text, Exchanger::kSpread, 0, [&](Call& call) { spread(call, route, at(x), at(rows), row_bytes); });
            })
       .def("spread_quantised",
            [](Exchanger& e, Words text, const Route& route, Address x, Type type, size_t width, QuantFields quant,
               Address rows, Address scales) {
-             e.run(text, 0, [&](Call& call) {
+             e.run(text, Exchanger::kSpreadQuantised, 0, [&](Call& call) {
                spread_quantised(call, route, at(x), type, width, quant_of(quant), at(rows), at<float>(scales));
              });
            })
       .def("collect",
            [](Exchanger& e, Words text, uint32_t flags, const Route& route, Address rows, Type type, size_t width,
               Address weights, Type weight_type, Address y) {
-             return e.run(text, flags, [&](Call& call) {
+             return e.run(text, Exchanger::kCollect, flags, [&](Call& call) {
                collect(call, e.connection.pipes, route, at(rows), type, width, {at(weights), weight_type}, at(y));
                return call.flags();
              });
            })
       .def("spread_slots",
            [](Exchanger& e, Words text, const Route& route, Type type, Address by_slot, Address by_row) {
-             e.run(text, 0, [&](Call& call) {
+             e.run(text, Exchanger::kSpreadSlots, 0, [&](Call& call) {
                with_float(type, [&]<class T>(T) { spread_slots(call, route, at<T>(by_slot), at<T>(by_row)); });
              });
            })
       .def("collect_slots",
            [](Exchanger& e, Words text, const Route& route, Type type, Address by_row, Address by_slot) {
-             e.run(text, 0, [&](Call& call) {
+             e.run(text, Exchanger::kCollectSlots, 0, [&](Call& call) {
                with_float(type, [&]<class T>(T) { collect_slots(call, route, at<T>(by_row), at<T>(by_slot)); });
              });
            });

@@ -17,7 +17,8 @@ namespace nb = nanobind;
 
 inline nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
-// Finds the bytes of a CPU tensor, and gives nothing for any other object, subclasses of the tensor type included.
+// Finds the bytes of a CPU tensor. It gives nothing for any other object, subclasses of the tensor type included, nor
+// for a tensor whose storage does not hold it: channel/memory.py deals with those.
 class Viewer {
  public:
   struct Plain {
@@ -60,10 +61,11 @@ class Viewer {
       if (pitch < run || stride != runs * pitch) return {};
       runs *= size;
     }
-    if (!tensor.data) return {};
     const size_t bits = tensor.dtype.bits * tensor.dtype.lanes;
     std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-    return View{{data, runs * run * bits / 8, run * bits / 8, pitch * bits / 8}, tensor.dtype, rows, tensor.ndim};
+    const Spaced bytes{data, runs * run * bits / 8, run * bits / 8, pitch * bits / 8};
+    if (!is_stored(object, bytes)) return {};
+    return View{bytes, tensor.dtype, rows, tensor.ndim};
   }
 
   std::optional<Plain> plain(nb::handle object) const {
@@ -88,17 +90,31 @@ class Viewer {
     int (*describe)(void* object, nb::dlpack::dltensor* out);
   };
 
+  // DLPack does not show that a storage was freed or shrunk, or never had memory.
+  bool is_stored(nb::handle tensor, const Spaced& bytes) const {
+    try {
+      const nb::object storage = tensor.attr(untyped_storage_)();
+      const auto start = nb::cast<uintptr_t>(storage.attr(data_ptr_)());
+      return start && reinterpret_cast<uintptr_t>(bytes.data) + bytes.extent() <= start + nb::len(storage);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_RuntimeError)) throw;
+      return false;
+    }
+  }
+
   nb::handle tensor_type_;
-  nb::object is_neg_ = interned("is_neg");
+  nb::object is_neg_ = interned("is_neg"), untyped_storage_ = interned("untyped_storage");
+  nb::object data_ptr_ = interned("data_ptr");
   decltype(DLPackApi::describe) describe_ = nullptr;
 };
 
 // The commonest collectives straight from their tensors, since at 64 KiB asking a tensor about itself in Python costs
 // more than moving its data. Each gives false, having done nothing, unless the call is a blocking one, none is
-// `waiting` before it, no `profiler` runs, and its tensors are plain and fit together.
+// `waiting` before it, no `profiler` runs, and its tensors are plain, fit together, and overlap at most as
+// the in-place form of the call has it.
 class Shortcut {
  public:
-  double timeout;
+  double timeout;  // The group's.
 
   // `terms` is backend.collectives.terms.
   Shortcut(Connection& connection, double seconds, nb::handle tensor_type, nb::object waiting, nb::object profiler,
@@ -115,24 +131,24 @@ class Shortcut {
     if (!is_open(options) || !PyList_CheckExact(tensors.ptr()) || nb::len(tensors) != 1) return false;
     const nb::object tensor = tensors[0];
     const auto data = viewer_.plain(tensor);
-    return data && run("all_reduce", tensor, *data, op_of(options), [&](Call& call, const Reduction* reduction) {
-             spola::all_reduce(call, *reduction, data->bytes);
-           });
+    return data &&
+           run("all_reduce", tensor, *data, op_of(options), options,
+               [&](Call& call, const Reduction* reduction) { spola::all_reduce(call, *reduction, data->bytes); });
   }
 
   bool all_gather(nb::handle output, nb::handle input, nb::handle options) {
     if (!is_open(options)) return false;
     const auto whole = viewer_.plain(output), part = viewer_.plain(input);
-    return fit(whole, part, ranks_) && run("all_gather", input, *part, 0, [&](Call& call, auto) {
-             spola::all_gather(call, part->bytes, cut(*whole));
-           });
+    return fit(whole, part, ranks_) && apart_or_in_place(*whole, *part) &&
+           run("all_gather", input, *part, 0, options,
+               [&](Call& call, auto) { spola::all_gather(call, part->bytes, cut(*whole)); });
   }
 
   bool reduce_scatter(nb::handle output, nb::handle input, nb::handle options) {
     if (!is_open(options)) return false;
     const auto part = viewer_.plain(output), whole = viewer_.plain(input);
-    return fit(whole, part, ranks_) &&
-           run("reduce_scatter", output, *part, op_of(options), [&](Call& call, const Reduction* reduction) {
+    return fit(whole, part, ranks_) && apart_or_in_place(*whole, *part) &&
+           run("reduce_scatter", output, *part, op_of(options), options, [&](Call& call, const Reduction* reduction) {
              spola::reduce_scatter(call, *reduction, cut(*whole), part->bytes);
            });
   }
@@ -141,8 +157,8 @@ class Shortcut {
     if (!is_open(options)) return false;
     const auto to = viewer_.plain(output), from = viewer_.plain(input);
     if (!fit(to, from, 1) || to->rows % ranks_ != 0 || from->rows % ranks_ != 0) return false;
-    if (static_cast<size_t>(std::abs(to->bytes.data() - from->bytes.data())) < to->bytes.size()) return false;
-    return run("all_to_all", input, {{}, from->type, 0}, 0,
+    if (overlap(*to, *from)) return false;
+    return run("all_to_all", input, {{}, from->type, 0}, 0, options,
                [&](Call& call, auto) { spola::all_to_all(call, cut(*from), cut(*to)); });
   }
 
@@ -162,9 +178,10 @@ class Shortcut {
         parts.push_back(part);
       }
     const auto to = std::span(parts).first(ranks_), from = std::span(parts).last(ranks_);
-    for (const Spaced& part : from)
-      if (part.size && std::ranges::find(to, part.data, &Spaced::data) != to.end()) return false;
-    return run("all_to_all", inputs[0], {{}, *type, 0}, 0,
+    for (int rank = 0; rank < ranks_; ++rank)
+      for (const Spaced& other : std::span(parts).subspan(rank + 1))
+        if (to[rank].may_overlap(other)) return false;
+    return run("all_to_all", inputs[0], {{}, *type, 0}, 0, options,
                [&](Call& call, auto) { spola::all_to_all(call, from, to); });
   }
 
@@ -173,6 +190,15 @@ class Shortcut {
 
   static bool fit(const std::optional<Plain>& whole, const std::optional<Plain>& part, size_t times) {
     return whole && part && whole->type == part->type && whole->bytes.size() == part->bytes.size() * times;
+  }
+
+  static bool overlap(const Plain& a, const Plain& b) {
+    return a.bytes.data() < b.bytes.data() + b.bytes.size() && b.bytes.data() < a.bytes.data() + a.bytes.size();
+  }
+
+  bool apart_or_in_place(const Plain& whole, const Plain& part) const {
+    const std::byte* const own = whole.bytes.data() + connection_.host.rank() * part.bytes.size();
+    return part.bytes.data() == own || !overlap(whole, part);
   }
 
   std::vector<Bytes> cut(const Plain& whole) const {
@@ -189,9 +215,16 @@ class Shortcut {
 
   int64_t op_of(nb::handle options) const { return nb::hash(options.attr(reduce_op_)); }
 
+  // The call's own timeout if it has one, and else the group's.
+  double timeout_of(nb::handle options) const {
+    nb::gil_scoped_acquire gil;
+    const auto own = nb::cast<double>(options.attr("timeout").attr("total_seconds")());
+    return own > 0 ? own : timeout;
+  }
+
   // Calls `body(call, reduction)`. Python words a call's text, and is asked once for each kind of call.
   template <class Body>
-  bool run(const char* name, nb::handle tensor, const Plain& data, int64_t op, Body body) {
+  bool run(const char* name, nb::handle tensor, const Plain& data, int64_t op, nb::handle options, Body body) {
     const Kind kind{name, data.type.code, data.type.bits, data.type.lanes, data.bytes.size(), op};
     const auto known = known_.find(kind);
     const nb::object terms = known != known_.end() ? known->second : terms_(name, tensor, op);
@@ -201,7 +234,8 @@ class Shortcut {
     const auto text = nb::cast<std::string_view>(terms[0]);
     const auto* reduction = nb::cast<const Reduction*>(terms[1]);
     nb::gil_scoped_release free;
-    Call::run(connection_.rounds, text, 0, timeout, [&](Call& call) { body(call, reduction); });
+    const Timeout limit([this, options] { return timeout_of(options); });
+    Call::run(connection_.rounds, text, 0, limit, [&](Call& call) { body(call, reduction); });
     return true;
   }
 

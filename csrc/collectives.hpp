@@ -58,6 +58,19 @@ struct Spaced {
   std::byte* data;
   size_t size, run, pitch;
 
+  // From the first byte to the last.
+  size_t extent() const { return size == run ? size : (size / run - 1) * pitch + run; }
+
+  // False only if no byte is in both. That is found also for different columns of one matrix.
+  bool may_overlap(const Spaced& other) const {
+    const auto start = reinterpret_cast<uintptr_t>(data), other_start = reinterpret_cast<uintptr_t>(other.data);
+    if (other_start < start) return other.may_overlap(*this);
+    const size_t distance = other_start - start;
+    if (other.size == 0 || distance >= extent()) return false;
+    if (size == run || (other.size != other.run && other.pitch != pitch)) return true;
+    return distance % pitch < run || distance % pitch + other.run > pitch;
+  }
+
   // Calls `use(bytes, done)` for each run of the `length` bytes from `start` on, with `done` of them before it.
   template <class Use>
   void each(size_t start, size_t length, Use use) const {

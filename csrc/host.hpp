@@ -56,6 +56,8 @@ class Host {
     return reinterpret_cast<T*>(windows_[peer]->data() + offset);
   }
 
+  void answer_interrupts() const { interrupt_(); }
+
   void ring(int peer) { presence(peer).bell.ring(); }
 
   // Ends this rank's part for good, and wakes every wait, here and on the peers. The first reason stands.

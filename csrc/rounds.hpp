@@ -85,6 +85,22 @@ class Stopwatch {
   std::vector<int> late_;
 };
 
+// How long a wait may last. To learn that from Python takes a good part of a short call's time, so a timeout can be a
+// function, which is asked only once a wait has lasted kUnaskedSeconds.
+class Timeout {
+ public:
+  Timeout(double seconds) : unasked_(seconds) {}
+  explicit Timeout(std::function<double()> ask) : unasked_(kUnaskedSeconds), ask_(std::move(ask)) {}
+
+  double unasked() const { return unasked_; }
+  double whole() const { return ask_ ? ask_() : unasked_; }
+
+ private:
+  static constexpr double kUnaskedSeconds = 0.025;
+  double unasked_;
+  std::function<double()> ask_;
+};
+
 // One collective call. Its first meeting checks that every rank gave the same text.
 class Call {
  public:
@@ -93,7 +109,7 @@ class Call {
   // Runs `body(call)`, which must meet at least once. A rank that drops out midway is out of step for good, so it
   // leaves.
   template <class Body>
-  static auto run(Rounds& rounds, std::string_view text, uint32_t flags, double timeout, Body body) {
+  static auto run(Rounds& rounds, std::string_view text, uint32_t flags, const Timeout& timeout, Body body) {
     Call call(rounds, text, flags, timeout);
     try {
       return body(call);
@@ -118,6 +134,7 @@ class Call {
   Host& host;
   const int rank, size;
   double* waited = nullptr;  // If set, gains for each peer the seconds during which this rank waited and it was late.
+  int step = 0;  // Tells apart the calls that share a text, as those of one dispatch do. The ranks must agree on it.
 
   size_t capacity() const { return rounds_.capacity_; }
   std::string_view text() const { return text_; }
@@ -153,9 +170,12 @@ class Call {
   template <class Ready, class Late>
   void wait(Ready ready, Late late) {
     Stopwatch watch(waited, size);
-    if (host.wait([&] { return watch.lap(ready(), late); }, late, timeout_)) return;
+    const auto look = [&] { return watch.lap(ready(), late); };
+    if (host.wait(look, late, timeout_.unasked())) return;
+    const double seconds = timeout_.whole();
+    if (host.wait(look, late, seconds - timeout_.unasked())) return;
     std::ostringstream message;
-    message << "Rank " << host.name(rank) << " timed out after " << timeout_ << " s in " << text_ << ", call "
+    message << "Rank " << host.name(rank) << " timed out after " << seconds << " s in " << text_ << ", call "
             << rounds_.calls_ << " of its group";
     for (int peer = 0; peer < size; ++peer)
       if (late(peer)) message << "; rank " << host.name(peer) << " is late (" << rounds_.last_call(peer) << ")";
@@ -163,7 +183,7 @@ class Call {
   }
 
  private:
-  Call(Rounds& rounds, std::string_view text, uint32_t flags, double timeout)
+  Call(Rounds& rounds, std::string_view text, uint32_t flags, const Timeout& timeout)
       : host(rounds.host_),
         rank(host.rank()),
         size(host.size()),
@@ -174,7 +194,10 @@ class Call {
     host.check_present();
     if (rounds.caller_.load(std::memory_order_relaxed) == std::this_thread::get_id())
       throw std::runtime_error("A signal handler made a call on a group whose last call it has interrupted.");
-    rounds.turn_.lock();
+    while (!rounds.turn_.try_lock()) {  // Another thread's call may wait for long, and `lock` would not answer Ctrl-C.
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      host.answer_interrupts();
+    }
     rounds.caller_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   }
   ~Call() {
@@ -186,7 +209,7 @@ class Call {
     Rounds::Board& board = rounds_.board(rank);
     const size_t side = ++rounds_.calls_ % 2;
     board.texts[side].set(text_);
-    board.digests[side] = std::hash<std::string_view>{}(text_);
+    board.digests[side] = std::hash<std::string_view>{}(text_) + step;
     board.flags[side] = flags_;
     board.calls.store(rounds_.calls_, std::memory_order_release);
   }
@@ -202,13 +225,13 @@ class Call {
       if (rounds_.board(peer).digests[side] != rounds_.board(0).digests[side])
         throw Disagreement("Rank " + host.name(0) + " called " + text(0) + " as call " +
                            std::to_string(rounds_.calls_) + " of its group, but rank " + host.name(peer) + " called " +
-                           text(peer) + ".");
+                           (text(peer) == text(0) ? "another step of it" : text(peer)) + ".");
   }
 
   Rounds& rounds_;
   std::string_view text_;
   uint32_t flags_;
-  double timeout_;
+  const Timeout& timeout_;
   bool met_ = false;
 };
 

@@ -108,7 +108,7 @@ class Exchanger:
     def __init__(
         self,
         c: Connection,
-        timeout: float,
+        timeout: float | Callable[[], float],
         copies: Sequence[Sequence[tuple[int, int]]],
         held: Sequence[int],
         shared: int,

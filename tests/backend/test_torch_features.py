@@ -180,3 +180,17 @@ def test_the_calls_that_torch_2_14_adds():
 def test_the_backend_needs_no_import():
     code = "import torch.distributed as d; d.init_process_group('spola', store=d.HashStore(), rank=0, world_size=1)"
     subprocess.run([sys.executable, "-c", f"{code}; d.barrier()"], check=True)
+
+
+@near_and_far
+def test_ddp_joins_ranks_that_have_fewer_batches():
+    rank, size = place()
+    model, alone = DistributedDataParallel(new_model()), new_model()
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(rank + 1):
+            model(values(step, rank, shape=(4,), dtype=torch.int64) % 11).square().mean().backward()
+            gradient = model.module[1].weight.grad.clone()
+            model.zero_grad()
+    last = torch.stack([values(rank, peer, shape=(4,), dtype=torch.int64) % 11 for peer in range(rank, size)])
+    alone(last).square().mean().backward()
+    assert_close(gradient, alone[1].weight.grad)

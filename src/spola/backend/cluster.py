@@ -51,15 +51,15 @@ class ClusterEngine:
         self._calls, self._last_call = 0, "none"
 
     def refuse(self, complaint: str) -> NoReturn:
-        with self._agreed(_COMPLAINT + complaint, self.timeout):
+        with self._agreed(_COMPLAINT + complaint):
             raise AssertionError("a meeting with a complaint raises")
 
-    def barrier(self, call: str, timeout: float) -> None:
-        with self._agreed(call, timeout):
+    def barrier(self, call: str) -> None:
+        with self._agreed(call):
             pass
 
     def all_reduce(self, call: str, reduction: Reduction, data: Span) -> None:
-        with self._agreed(call, self.timeout):
+        with self._agreed(call):
             for start in range(0, data[1], _SEGMENT):
                 segment = _piece(data, start, _SEGMENT)
                 length = max(_LEAST_PART, -(-segment[1] // len(self._names) // 64) * 64)
@@ -69,22 +69,22 @@ class ClusterEngine:
 
     def reduce_scatter(self, call: str, reduction: Reduction, inputs: Sequence[Span], output: Span) -> None:
         length = max(64, _SEGMENT // len(inputs) // 64 * 64)
-        with self._agreed(call, self.timeout):
+        with self._agreed(call):
             for start in range(0, max(nbytes for _, nbytes in inputs), length):
                 pieces = [_piece(part, start, length) for part in inputs]
                 self._reduce_scatter(call, reduction, pieces, _piece(output, start, length))
 
     def all_gather(self, call: str, data: Span, outputs: Sequence[Span]) -> None:
-        with self._agreed(call, self.timeout):
+        with self._agreed(call):
             _core.copy(outputs[self._rank][0], *data)
             self._all_gather(call, outputs[self._rank], outputs)
 
     def all_to_all(self, call: str, inputs: Sequence[Span], outputs: Sequence[Span]) -> None:
         ranks = range(len(inputs))
         table = struct.Struct(f"{2 * len(inputs)}q")
-        with self._agreed(call, self.timeout):
+        with self._agreed(call):
             ours = table.pack(*(nbytes for _, nbytes in (*inputs, *outputs)))
-            sizes = [table.unpack(theirs) for theirs in self._share(ours, self.timeout)]
+            sizes = [table.unpack(theirs) for theirs in self._share(ours)]
             for source, target in itertools.product(ranks, ranks):
                 if (sent := sizes[source][target]) != (expected := sizes[target][len(inputs) + source]):
                     raise MismatchError(
@@ -150,12 +150,12 @@ class ClusterEngine:
         return [list(turn) for turn in itertools.zip_longest(*columns.values())]
 
     @contextlib.contextmanager
-    def _agreed(self, call: str, timeout: float) -> Iterator[None]:
+    def _agreed(self, call: str) -> Iterator[None]:
         """Compares all ranks' calls first. A rank that drops out midway is out of step for good, so it leaves."""
         self._connection.check_present()  # Outside the `try`: a forked child must not close its parent's links.
         self._calls += 1
         try:
-            calls = [read_note(note) for note in self._share(write_note(call), timeout)]
+            calls = [read_note(note) for note in self._share(write_note(call))]
             for complaint in (theirs for theirs in calls if theirs.startswith(_COMPLAINT)):
                 raise ValueError(complaint.removeprefix(_COMPLAINT))
             check_same(calls, self._names, self._calls)
@@ -171,7 +171,7 @@ class ClusterEngine:
             self._mailbox.close(f"it was interrupted in {call}")
             raise
 
-    def _share(self, data: bytes, timeout: float) -> list[bytes]:
+    def _share(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, all of one length. The first rank of each host speaks for it."""
         order, length = [rank for host in self._members for rank in host], len(data)
         everyone = bytearray(length * len(order))
@@ -179,21 +179,20 @@ class ClusterEngine:
         starts = {rank: at * length for at, rank in enumerate(order)}
         everyone[starts[self._rank] : starts[self._rank] + length] = data
         parts = [(address + starts[rank], length) for rank in self._here]
-        self._host.timeout = timeout
+        self._host.timeout = self.timeout
         self._host.all_gather(_MEETING, parts[self._position], parts)
-        self._host.timeout = timeout + 2 * _GRACE
+        self._host.timeout = self.timeout + 2 * _GRACE
         if self._position == 0:
             blocks = {host[0]: (address + starts[host[0]], length * len(host)) for host in self._members}
             ours = blocks.pop(self._rank)
             posts = [self._receive(block, first) for first, block in blocks.items()]
             try:
-                self._finish(posts + [self._send(ours, first) for first in blocks], timeout + _GRACE)
+                self._finish(posts + [self._send(ours, first) for first in blocks], self.timeout + _GRACE)
             except BaseException as error:
                 self._mailbox.close(str(error) or "it was interrupted")  # While `everyone` is still there.
                 raise
         whole = [(address, len(everyone)), *[NOTHING] * (len(self._here) - 1)]
         self._host.all_gather(_MEETING, whole[self._position], whole)
-        self._host.timeout = self.timeout + 2 * _GRACE
         return [bytes(everyone[starts[rank] : starts[rank] + length]) for rank in range(len(order))]
 
     def _send(self, data: Span, peer: int) -> Post:

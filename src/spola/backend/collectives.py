@@ -13,7 +13,7 @@ from spola import _core
 from spola.backend.engine import NOTHING, Engine
 from spola.backend.line import Job
 from spola.backend.reductions import Reduction, reduction_for
-from spola.backend.staging import Staging
+from spola.backend.staging import Staging, check_memory
 from spola.channel.roster import Roster
 from spola.channel.tensors import NAMES, Span, describe
 
@@ -64,112 +64,130 @@ def _cut(whole: Span, sizes: Sequence[int]) -> list[Span]:
 
 
 class Collectives:
-    """Each method raises `ValueError` on arguments that cannot be right whatever the other ranks pass."""
+    """Each method stages its tensors, and raises `ValueError` on arguments that cannot be right whatever the other
+    ranks pass. Its job is to run between the staging's `fill` and `deliver`."""
 
     def __init__(self, engine: Engine, roster: Roster) -> None:
         self._engine, self._rank, self._size, self._names = engine, roster.rank, roster.size, roster.names
 
-    def all_reduce(self, tensor: Tensor, op: int) -> Job:
+    def barrier(self, stage: Staging) -> Job:
+        return partial(self._engine.barrier, "barrier()")
+
+    def all_reduce(self, stage: Staging, tensor: Tensor, op: int) -> Job:
         call, reduction = reducing("all_reduce", tensor.dtype, tensor.numel(), op)
         if tensor.is_sparse and tensor.is_cpu:
             if reduction.name != "SUM":
                 raise ValueError(f"a sparse all_reduce takes SUM, but got {reduction.name}")
-            return partial(self._sum_sparse, tensor)
-        stage = Staging()
-        return stage.job(self._engine.all_reduce, call, reduction, stage(tensor, read=True, write=True))
+            check_memory(tensor, written=False)
+            stage.keep(tensor)
+            return partial(self._sum_sparse, tensor.detach(), tensor)
+        return partial(self._engine.all_reduce, call, reduction, stage(tensor, read=True, write=True))
 
-    def reduce(self, tensor: Tensor, op: int, root: int) -> Job:
-        stage, reduction = Staging(), reduction_for(tensor.dtype, op)
+    def reduce(self, stage: Staging, tensor: Tensor, op: int, root: int) -> Job:
+        reduction = reduction_for(tensor.dtype, op)
         call = f"reduce({_sized(tensor)}, {reduction.name}, dst={self._name(root)})"
-        data = stage(tensor, read=True, write=self._rank == root)
-        inputs = self._only(root, data)
-        return stage.job(self._engine.reduce_scatter, call, reduction, inputs, inputs[self._rank])
+        inputs = self._only(root, stage(tensor, read=True, write=self._rank == root))
+        return partial(self._engine.reduce_scatter, call, reduction, inputs, inputs[self._rank])
 
-    def broadcast(self, tensor: Tensor, root: int) -> Job:
-        stage, call = Staging(), f"broadcast({_sized(tensor)}, src={self._name(root)})"
+    def broadcast(self, stage: Staging, tensor: Tensor, root: int) -> Job:
+        call = f"broadcast({_sized(tensor)}, src={self._name(root)})"
         outputs = self._only(root, stage(tensor, read=self._rank == root, write=self._rank != root))
-        return stage.job(self._engine.all_gather, call, outputs[self._rank], outputs)
+        return partial(self._engine.all_gather, call, outputs[self._rank], outputs)
 
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> Job:
+    def all_gather(self, stage: Staging, outputs: Sequence[Tensor], tensor: Tensor) -> Job:
         self._check_parts("tensor_list", outputs, tensor, outputs[self._rank : self._rank + 1])
-        stage, call = Staging(), f"all_gather({_sized_parts(outputs)})"
         parts = [stage(output, write=True) for output in outputs]
-        return stage.job(self._engine.all_gather, call, stage(tensor, read=True), parts)
+        data = stage(tensor, read=True, in_place=parts[self._rank])
+        return partial(self._engine.all_gather, f"all_gather({_sized_parts(outputs)})", data, parts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor) -> Job:
+    def all_gather_single(self, stage: Staging, output: Tensor, tensor: Tensor) -> Job:
         self._check_whole("output", output, tensor)
-        stage = Staging()
-        parts = _cut(stage(output, write=True), [tensor.nbytes] * self._size)
-        return stage.job(self._engine.all_gather, gathering(tensor), stage(tensor, read=True), parts)
+        whole = stage(output, write=True)
+        parts = _cut(whole, [whole[1] // self._size] * self._size)
+        data = stage(tensor, read=True, in_place=parts[self._rank])
+        return partial(self._engine.all_gather, gathering(tensor), data, parts)
 
-    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: int) -> Job:
+    def reduce_scatter(self, stage: Staging, output: Tensor, inputs: Sequence[Tensor], op: int) -> Job:
         self._check_parts("input_list", inputs, output, inputs[self._rank : self._rank + 1])
-        stage, reduction = Staging(), reduction_for(output.dtype, op)
-        call, parts = f"reduce_scatter({_sized_parts(inputs)}, {reduction.name})", [stage(t, read=True) for t in inputs]
-        return stage.job(self._engine.reduce_scatter, call, reduction, parts, stage(output, write=True))
+        reduction = reduction_for(output.dtype, op)
+        call, target = f"reduce_scatter({_sized_parts(inputs)}, {reduction.name})", stage(output, write=True)
+        return partial(self._engine.reduce_scatter, call, reduction, self._sources(stage, inputs, target), target)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, op: int) -> Job:
+    def reduce_scatter_single(self, stage: Staging, output: Tensor, tensor: Tensor, op: int) -> Job:
         self._check_whole("input", tensor, output)
-        stage, (call, reduction) = Staging(), reducing("reduce_scatter", output.dtype, output.numel(), op)
-        parts = _cut(stage(tensor, read=True), [output.nbytes] * self._size)
-        return stage.job(self._engine.reduce_scatter, call, reduction, parts, stage(output, write=True))
+        call, reduction = reducing("reduce_scatter", output.dtype, output.numel(), op)
+        target = stage(output, write=True)
+        whole = stage(tensor, read=True, in_place=target, offset=self._rank * target[1])
+        return partial(self._engine.reduce_scatter, call, reduction, _cut(whole, [target[1]] * self._size), target)
 
-    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Job:
-        stage, call = Staging(), f"gather({_sized(tensor)}, dst={self._name(root)})"
-        if self._rank == root:
-            self._check_parts("gather_list", outputs, tensor, outputs)
-        parts = [stage(output, write=True) for output in outputs] or [NOTHING] * self._size
-        return stage.job(self._engine.all_to_all, call, self._only(root, stage(tensor, read=True)), parts)
-
-    def gather_single(self, output: Tensor, tensor: Tensor, root: int) -> Job:
+    def gather(self, stage: Staging, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Job:
         if self._rank != root:
-            return self.gather([], tensor, root)
-        self._check_whole("output", output, tensor)
-        stage, call = Staging(), f"gather({_sized(tensor)}, dst={self._name(root)})"
-        parts = _cut(stage(output, write=True), [tensor.nbytes] * self._size)
-        return stage.job(self._engine.all_to_all, call, self._only(root, stage(tensor, read=True)), parts)
+            return self._gather(stage, [NOTHING] * self._size, tensor, root)
+        self._check_parts("gather_list", outputs, tensor, outputs)
+        return self._gather(stage, [stage(output, write=True) for output in outputs], tensor, root)
 
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> Job:
-        stage, call = Staging(), f"scatter({_sized(output)}, src={self._name(root)})"
+    def gather_single(self, stage: Staging, output: Tensor, tensor: Tensor, root: int) -> Job:
+        if self._rank != root:
+            return self.gather(stage, [], tensor, root)
+        self._check_whole("output", output, tensor)
+        whole = stage(output, write=True)
+        return self._gather(stage, _cut(whole, [whole[1] // self._size] * self._size), tensor, root)
+
+    def scatter(self, stage: Staging, output: Tensor, inputs: Sequence[Tensor], root: int) -> Job:
+        call = f"scatter({_sized(output)}, src={self._name(root)})"
         if self._rank == root:
             self._check_parts("scatter_list", inputs, output, inputs)
         target = stage(output, write=True)
-        parts = [stage(t, read=True, apart=t.data_ptr() == target[0]) for t in inputs] or [NOTHING] * self._size
-        return stage.job(self._engine.all_to_all, call, parts, self._only(root, target))
+        parts = self._sources(stage, inputs, target) if self._rank == root else [NOTHING] * self._size
+        return partial(self._engine.all_to_all, call, parts, self._only(root, target))
 
-    def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Job:
+    def all_to_all(self, stage: Staging, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Job:
         self._check_parts("input_tensor_list", inputs, None)
         self._check_parts("output_tensor_list", outputs, inputs[0])
-        stage = Staging()
         targets = [stage(output, write=True) for output in outputs]
-        written = {address for address, _ in targets}
-        sources = [stage(t, read=True, apart=t.data_ptr() in written) for t in inputs]
-        return stage.job(self._engine.all_to_all, exchanging(inputs[0]), sources, targets)
+        sources = self._sources(stage, inputs, targets[self._rank])
+        return partial(self._engine.all_to_all, exchanging(inputs[0]), sources, targets)
 
-    def all_to_all_single(self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int]) -> Job:
+    def all_to_all_single(
+        self, stage: Staging, output: Tensor, tensor: Tensor, received: list[int], sent: list[int]
+    ) -> Job:
         if output.dtype != tensor.dtype:
             raise ValueError(f"the output is {describe(output)} and the input {describe(tensor)}; their types differ")
-        stage = Staging()
         target, source = stage(output, write=True), stage(tensor, read=True)
-        if source[0] < sum(target) and target[0] < sum(source):
-            source = stage(tensor, read=True, apart=True)
         sources = _cut(source, self._split_bytes("input", tensor, sent))
         targets = _cut(target, self._split_bytes("output", output, received))
-        return stage.job(self._engine.all_to_all, exchanging(tensor), sources, targets)
+        return partial(self._engine.all_to_all, exchanging(tensor), sources, targets)
 
-    def _sum_sparse(self, tensor: Tensor) -> None:
+    def _gather(self, stage: Staging, parts: list[Span], tensor: Tensor, root: int) -> Job:
+        call = f"gather({_sized(tensor)}, dst={self._name(root)})"
+        data = stage(tensor, read=True, in_place=parts[self._rank])
+        return partial(self._engine.all_to_all, call, self._only(root, data), parts)
+
+    def _sources(self, stage: Staging, inputs: Sequence[Tensor], own_output: Span) -> list[Span]:
+        """Stages an input for each rank. That for this rank may be the very output that it goes to."""
+        return [
+            stage(tensor, read=True, in_place=own_output if peer == self._rank else None)
+            for peer, tensor in enumerate(inputs)
+        ]
+
+    def _sum_sparse(self, terms: Tensor, result: Tensor) -> None:
         """Every rank gathers all entries, and adds them up in the order of the ranks."""
-        ours = tensor.detach().coalesce()
-        counts = torch.empty(self._size, dtype=torch.int64, device="cpu")
-        self._engine.barrier(f"all_reduce(sparse {describe(tensor)}, SUM)", self._engine.timeout)
-        self.all_gather_single(counts, counts.new_tensor([len(ours.values())]))()
-        gathered = []
-        for entries in (ours.indices().T, ours.values()):
-            gathered.append(entries.new_empty((int(counts.sum()), *entries.shape[1:])))
-            self.all_gather(gathered[-1].split(counts.tolist()), entries)()
-        total = torch.sparse_coo_tensor(gathered[0].T, gathered[1], tensor.shape, check_invariants=False).coalesce()
+
+        def gather(entries: Tensor, counts: list[int]) -> Tensor:
+            stage, everyone = Staging(), entries.new_empty((sum(counts), *entries.shape[1:]))
+            job = self.all_gather(stage, everyone.split(counts), entries)
+            stage.fill()
+            job()
+            stage.deliver()
+            return everyone
+
+        ours = terms.coalesce()
+        self._engine.barrier(f"all_reduce(sparse {describe(terms)}, SUM)")
+        counts = gather(torch.tensor([len(ours.values())], device="cpu"), [1] * self._size).tolist()
+        indices, values = gather(ours.indices().T, counts), gather(ours.values(), counts)
+        total = torch.sparse_coo_tensor(indices.T, values, terms.shape, check_invariants=False).coalesce()
         with torch.no_grad():
-            tensor.copy_(total)
+            result.copy_(total)
 
     def _name(self, root: int) -> int:
         if not 0 <= root < self._size:

@@ -14,11 +14,12 @@ class Engine(Protocol):
     """Every method is collective. `call` is the text on which the ranks must agree. Sequences have a part a rank."""
 
     timeout: float
+    """For the next call."""
 
     def refuse(self, complaint: str) -> NoReturn:
         """In place of any call: every rank raises `ValueError(complaint)`."""
 
-    def barrier(self, call: str, timeout: float) -> None: ...
+    def barrier(self, call: str) -> None: ...
 
     def all_reduce(self, call: str, reduction: Reduction, data: Span) -> None: ...
 
@@ -38,8 +39,8 @@ class HostEngine:
     def refuse(self, complaint: str) -> NoReturn:
         _core.refuse(self._connection, self.timeout, complaint)
 
-    def barrier(self, call: str, timeout: float) -> None:
-        _core.barrier(self._connection, call, timeout)
+    def barrier(self, call: str) -> None:
+        _core.barrier(self._connection, call, self.timeout)
 
     def all_reduce(self, call: str, reduction: Reduction, data: Span) -> None:
         _core.all_reduce(self._connection, call, self.timeout, reduction.kernel, data)

@@ -18,6 +18,8 @@ from spola.backend.collectives import Collectives, terms
 from spola.backend.engine import Engine, HostEngine
 from spola.backend.line import Job, Line
 from spola.backend.mailbox import CLOSED, Mailbox
+from spola.backend.reducer import keep_forward_pass_work
+from spola.backend.staging import Staging
 from spola.backend.work import Couriers, Work, never_compiled
 from spola.channel.hosts import connect
 from spola.channel.lifetime import AtExit, failure
@@ -26,6 +28,7 @@ from spola.channel.tracing import profiler, span
 
 _SETTLE = 5.0  # Seconds that closing gives the calls that nobody has waited for.
 _Tensors = Sequence[Tensor]
+_Timeout = timedelta | None
 _REDUCE, _ROOTED, _PLAIN = dist.AllreduceOptions(), dist.BroadcastOptions(), dist.BarrierOptions()
 
 
@@ -51,8 +54,15 @@ def _root(opts: Any, root: int | None) -> Any:
     return getattr(opts, "rootRank", opts) if root is None else root
 
 
-def _each(prepare: Callable[..., Job], *lists: Sequence[Any]) -> Job:
-    jobs = [prepare(*arguments) for arguments in zip(*lists, strict=True)]
+def _seconds(opts: Any) -> float | None:
+    """A call's own timeout, if it has one. In a short form, the timeout stands in place of the options."""
+    timeout = getattr(opts, "timeout", opts)
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else 0
+    return seconds if seconds > 0 else None
+
+
+def _each(stage: Staging, prepare: Callable[..., Job], *lists: Sequence[Any]) -> Job:
+    jobs = [prepare(stage, *arguments) for arguments in zip(*lists, strict=True)]
 
     def run_all() -> None:
         for job in jobs:
@@ -72,6 +82,7 @@ class Group(dist.ProcessGroup):
 
     def __init__(self, roster: Roster) -> None:
         super().__init__(roster.rank, roster.size)  # type: ignore[call-arg]  # The stubs lack this form.
+        keep_forward_pass_work()
         hosts = connect(roster)
         self.timeout, self._own_name, self._name, self._description = roster.timeout, roster.names[roster.rank], "", ""
         self._couriers = Couriers()
@@ -90,38 +101,59 @@ class Group(dist.ProcessGroup):
 
     def _start(self, name: str, opts: Any, results: _Tensors, prepare: Callable[..., Job], *args: object) -> Work:
         with span(name):
+            stage, timeout = Staging(), _seconds(opts)
             try:
-                job = prepare(*args)
+                job = partial(self._run, stage, prepare(stage, *args), timeout)
             except ValueError as error:
                 # The peers are making this call too, and hear of it there.
-                complaint = f"On rank {self._own_name}, {error}."
-                self._line.submit(partial(self._engine.refuse, complaint), "a refusal", [])
+                complaint = f"On rank {self._own_name}, {str(error).removesuffix('.')}."
+                refusal = partial(self._run, Staging(), partial(self._engine.refuse, complaint), timeout)
+                self._line.submit(refusal, "a refusal", [])
                 raise ValueError(complaint) from None
             if getattr(opts, "asyncOp", True):
+                stage.hold()
                 return self._line.submit(job, name, results)
             self._line.run(job)
             return self._done
 
-    def allreduce(self, tensors: Any, opts: Any = _REDUCE, *, op: Any = None) -> Work:
+    def _run(self, stage: Staging, move: Job, timeout: float | None) -> None:
+        """Runs in its turn, so the engine is this call's alone."""
+        self._engine.timeout = timeout or self.timeout
+        try:
+            try:
+                stage.fill()
+            except Exception as error:  # From a tensor subclass's own code.
+                self._engine.refuse(f"On rank {self._own_name}, a tensor cannot be read: {error}")
+            move()
+            stage.deliver()
+        finally:
+            stage.release()
+
+    def allreduce(self, tensors: Any, opts: Any = _REDUCE, timeout: _Timeout = None, *, op: Any = None) -> Work:
         if op is None and self._shortcut and self._shortcut.all_reduce(tensors, opts):
             return self._done
         tensor, op = _one(tensors), _op(opts, op)
-        return self._start("all_reduce", opts, [tensor], self._calls.all_reduce, tensor, op)
+        return self._start("all_reduce", timeout or opts, [tensor], self._calls.all_reduce, tensor, op)
 
     def allreduce_coalesced(self, tensors: _Tensors, opts: Any = _REDUCE) -> Work:
         ops = [hash(opts.reduceOp)] * len(tensors)
         return self._start("all_reduce", opts, tensors, _each, self._calls.all_reduce, tensors, ops)
 
-    def reduce(self, tensors: Any, opts: Any = _ROOTED, op: Any = None, *, root: int | None = None) -> Work:
+    def reduce(
+        self, tensors: Any, opts: Any = _ROOTED, op: Any = None, timeout: _Timeout = None, *, root: int | None = None
+    ) -> Work:
         tensor, op = _one(tensors), _op(opts if hasattr(opts, "reduceOp") else _REDUCE, op)
-        return self._start("reduce", opts, [tensor], self._calls.reduce, tensor, op, _root(opts, root))
+        return self._start("reduce", timeout or opts, [tensor], self._calls.reduce, tensor, op, _root(opts, root))
 
-    def broadcast(self, tensors: Any, opts: Any = _ROOTED, *, root: int | None = None) -> Work:
+    def broadcast(
+        self, tensors: Any, opts: Any = _ROOTED, timeout: _Timeout = None, *, root: int | None = None
+    ) -> Work:
         tensor = _one(tensors)
-        return self._start("broadcast", opts, [tensor], self._calls.broadcast, tensor, _root(opts, root))
+        return self._start("broadcast", timeout or opts, [tensor], self._calls.broadcast, tensor, _root(opts, root))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = _PLAIN) -> Work:
-        return self._start("all_gather", opts, _parts(outputs), self._calls.all_gather, _parts(outputs), _one(inputs))
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = _PLAIN, *, timeout: _Timeout = None) -> Work:
+        parts = _parts(outputs)
+        return self._start("all_gather", timeout or opts, parts, self._calls.all_gather, parts, _one(inputs))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
         if self._shortcut and self._shortcut.all_gather(output, tensor, opts):
@@ -136,9 +168,11 @@ class Group(dist.ProcessGroup):
         results, parts = [tensor for tensors in outputs for tensor in tensors], list(zip(*outputs, strict=True))
         return self._start("all_gather", opts, results, _each, self._calls.all_gather, parts, inputs)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = _REDUCE, *, op: Any = None) -> Work:
-        output, op = _one(outputs), _op(opts, op)
-        return self._start("reduce_scatter", opts, [output], self._calls.reduce_scatter, output, _parts(inputs), op)
+    def reduce_scatter(
+        self, outputs: Any, inputs: Any, opts: Any = _REDUCE, timeout: _Timeout = None, *, op: Any = None
+    ) -> Work:
+        output, op, prepare = _one(outputs), _op(opts, op), self._calls.reduce_scatter
+        return self._start("reduce_scatter", timeout or opts, [output], prepare, output, _parts(inputs), op)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _REDUCE) -> Work:
         if self._shortcut and self._shortcut.reduce_scatter(output, tensor, opts):
@@ -150,16 +184,20 @@ class Group(dist.ProcessGroup):
         prepare, ops = self._calls.reduce_scatter_single, [hash(opts.reduceOp)] * len(inputs)
         return self._start("reduce_scatter", opts, outputs, _each, prepare, outputs, inputs, ops)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = _ROOTED, *, root: int | None = None) -> Work:
+    def gather(
+        self, outputs: Any, inputs: Any, opts: Any = _ROOTED, timeout: _Timeout = None, *, root: int | None = None
+    ) -> Work:
         parts = _parts(outputs)
-        return self._start("gather", opts, parts, self._calls.gather, parts, _one(inputs), _root(opts, root))
+        return self._start("gather", timeout or opts, parts, self._calls.gather, parts, _one(inputs), _root(opts, root))
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _ROOTED) -> Work:
         return self._start("gather", opts, [output], self._calls.gather_single, output, tensor, opts.rootRank)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = _ROOTED, *, root: int | None = None) -> Work:
-        output = _one(outputs)
-        return self._start("scatter", opts, [output], self._calls.scatter, output, _parts(inputs), _root(opts, root))
+    def scatter(
+        self, outputs: Any, inputs: Any, opts: Any = _ROOTED, timeout: _Timeout = None, *, root: int | None = None
+    ) -> Work:
+        output, prepare = _one(outputs), self._calls.scatter
+        return self._start("scatter", timeout or opts, [output], prepare, output, _parts(inputs), _root(opts, root))
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = _PLAIN) -> Work:
         if self._shortcut and self._shortcut.all_to_all_views(outputs, inputs, opts):
@@ -167,18 +205,22 @@ class Group(dist.ProcessGroup):
         return self._start("all_to_all", opts, outputs, self._calls.all_to_all, outputs, inputs)
 
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any = _PLAIN
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        received: list[int],
+        sent: list[int],
+        opts: Any = _PLAIN,
+        *,
+        timeout: _Timeout = None,
     ) -> Work:
         if self._shortcut and not (received or sent) and self._shortcut.all_to_all(output, tensor, opts):
             return self._done
         prepare = self._calls.all_to_all_single
-        return self._start("all_to_all", opts, [output], prepare, output, tensor, list(received), list(sent))
+        return self._start("all_to_all", timeout or opts, [output], prepare, output, tensor, list(received), list(sent))
 
-    def barrier(self, opts: Any = _PLAIN, *, timeout: timedelta | None = None) -> Work:
-        seconds = (timeout or getattr(opts, "timeout", opts)).total_seconds()
-        return self._start(
-            "barrier", opts, [], partial, self._engine.barrier, "barrier()", seconds if seconds > 0 else self.timeout
-        )
+    def barrier(self, opts: Any = _PLAIN, *, timeout: _Timeout = None) -> Work:
+        return self._start("barrier", timeout or opts, [], self._calls.barrier)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that are late."""
@@ -205,7 +247,7 @@ class Group(dist.ProcessGroup):
         return self._mailbox.fault(peer)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.timeout = self._engine.timeout = self._mailbox.timeout = timeout.total_seconds()
+        self.timeout = self._mailbox.timeout = timeout.total_seconds()
         if self._shortcut:
             self._shortcut.timeout = self.timeout
 

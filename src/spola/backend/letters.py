@@ -65,6 +65,9 @@ class Post(Work):
         return f"{self._what}({self.envelope})"
 
     def finish(self, error: BaseException | None = None) -> None:
+        """A post that fails midway keeps its hold on the tensor's memory, which the rest of its bytes still use."""
+        if error is None:
+            self.stage.release()
         super().finish(error)
         self._unfinished.pop(self, None)
 
@@ -123,6 +126,7 @@ class Sorter:
     def withdraw(self, receive: Post) -> None:
         if _take(self._receives, receive.envelope, lambda other: other is receive):
             self.awaited[receive.peer] -= 1
+            receive.stage.release()
 
     def begin(self, peer: int, envelope: Envelope) -> Letter:
         letter = Letter(peer, envelope, _take(self._receives, envelope, lambda receive: receive.peer in (None, peer)))
@@ -137,17 +141,21 @@ class Sorter:
 
     def land(self, letter: Letter) -> None:
         letter.landed = True
-        if (receive := letter.receive) is None or receive.is_completed():
-            return
+        if (receive := letter.receive) is not None:
+            error = None if receive.is_completed() else self._deliver(letter, receive)
+            receive.stage.release()
+            receive.finish(error)
+
+    def _deliver(self, letter: Letter, receive: Post) -> Exception | None:
         if receive.envelope != letter.envelope:
             sent = f"rank {self._names[letter.peer]} called send({letter.envelope})"
-            return receive.finish(MismatchError(f"This rank called {receive}, but {sent}."))
+            return MismatchError(f"This rank called {receive}, but {sent}.")
         try:
             _core.copy(receive.address, letter.address, letter.envelope.nbytes)
             receive.stage.deliver()
-        except RuntimeError as error:
-            return receive.finish(error)
-        receive.finish()
+        except Exception as error:  # Such as from a tensor subclass's own code.
+            return error
+        return None
 
 
 def _take(queues: dict[_Key, list[_Item]], envelope: Envelope, fits: Callable[[_Item], bool]) -> _Item | None:

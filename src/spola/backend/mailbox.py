@@ -88,6 +88,7 @@ class Mailbox:
 
     def _watch(self, post: Post) -> Post:
         if not post.is_completed() and post.envelope.space == USER:  # A collective always waits for its own messages.
+            post.stage.hold()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="spola messages", daemon=True)
                 self._thread.start()
@@ -95,7 +96,8 @@ class Mailbox:
         return post
 
     def _sent(self, send: Post) -> None:
-        send.finish()
+        with self._lock:
+            send.finish()
         self._connection.poke()
 
     def _arrive(self, peer: int, words: Words, nbytes: int, take: Callable[[int], None]) -> None:

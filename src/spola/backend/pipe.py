@@ -25,7 +25,7 @@ class Pipe:
         while self.sends:
             send = self.sends[0]
             if send.is_completed() and not self._pushed:  # It has failed, and its tensor is the caller's again.
-                self.sends.popleft()
+                self.sends.popleft().stage.release()
                 continue
             if self._pushed < _HEADER_BYTES:
                 header = _Header(*send.envelope)

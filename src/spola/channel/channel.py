@@ -3,14 +3,17 @@
 import operator
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from spola.channel import pool
 from spola.channel.errors import PeerError
+from spola.channel.memory import is_dense
 from spola.channel.paths import Path
-from spola.channel.tensors import dense, describe, is_dense, overwrite
+from spola.channel.tensors import check_memory, dense, describe, overwrite
 from spola.channel.tracing import profiler, traced
 
 SLOTS = 64
@@ -24,10 +27,11 @@ class Channel:
     """From this rank to one peer; `Window.channel` gives it. Offsets count bytes, and slots are 0 to 63.
 
     Writes, reads and notifies may land in any order unless a `fence` parts them. A tensor given to `write` or `read`
-    belongs to the channel, which keeps it alive, until `drain`.
+    belongs to the channel, which keeps its memory in place, until `drain`.
     """
 
-    def __init__(self, path: Path, name: int, nbytes: int, timeout: float) -> None:
+    def __init__(self, path: Path, name: int, nbytes: int, timeout: Callable[[], float]) -> None:
+        """`timeout` gives the group's. That takes longer than most operations, so it is asked only for a wait."""
         self._open_path: Path | None = path
         self._name, self._nbytes, self._timeout = name, nbytes, timeout
         self._peer_closing = False
@@ -47,6 +51,7 @@ class Channel:
         read = traced("channel read")(self._path.read) if profiler._is_profiler_enabled else self._path.read
         if is_dense(target):
             return read(target, offset)
+        check_memory(target, written=True)
         read(staged := pool.empty(target.shape, target.dtype), offset)
         self.drain()
         overwrite(target, staged)
@@ -63,18 +68,17 @@ class Channel:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout is {timeout}, but it must be a number of seconds, or None for the group's.")
         wait = traced("channel wait")(self._await) if profiler._is_profiler_enabled else self._await
-        wait(_check_slot(slot), f"a notify on slot {slot}", self._timeout if timeout is None else timeout)
+        wait(_check_slot(slot), f"a notify on slot {slot}", timeout)
 
     def fence(self) -> None:
         """Order: what came before lands before what follows."""
-        if not self._path.fence(self._timeout):
-            self._late("a read to land", self._timeout)
+        if not (self._path.fence(0) or self._path.fence(self._timeout())):
+            self._late("a read to land", self._timeout())
 
     def drain(self) -> None:
         """Completion: what came before has landed."""
-        drain = traced("channel drain")(self._path.drain) if profiler._is_profiler_enabled else self._path.drain
-        if not drain(self._timeout):
-            self._late("its operations to land", self._timeout)
+        drain = traced("channel drain")(self._drain) if profiler._is_profiler_enabled else self._drain
+        drain()
 
     @property
     def _path(self) -> Path:
@@ -82,7 +86,14 @@ class Channel:
             raise ValueError("This channel's window is closed.")
         return self._open_path
 
-    def _await(self, slot: int, what: str, timeout: float) -> None:
+    def _drain(self) -> None:
+        if not (self._path.drain(0) or self._path.drain(self._timeout())):
+            self._late("its operations to land", self._timeout())
+
+    def _await(self, slot: int, what: str, timeout: float | None = None) -> None:
+        if self._path.wait(slot, 0):
+            return
+        timeout = self._timeout() if timeout is None else timeout
         deadline = time.monotonic() + min(timeout, threading.TIMEOUT_MAX)
         while not self._path.wait(slot, max(0.0, min(_GLANCE, deadline - time.monotonic()))):
             if self._peer_closing:  # Seen before the last try, which therefore missed nothing.
@@ -95,7 +106,7 @@ class Channel:
         raise PeerError(f"Rank {self._name} is late: this rank timed out after {timeout:g} s waiting for {what}.")
 
     def _check_range(self, tensor: Tensor, offset: int) -> int:
-        if not isinstance(tensor, Tensor) or not tensor.is_cpu or tensor.is_sparse:
+        if not isinstance(tensor, Tensor) or not tensor.is_cpu or tensor.layout is not torch.strided:
             raise ValueError(f"A channel takes dense CPU tensors, but got {describe(tensor)} that is not one.")
         offset = operator.index(offset)
         if not 0 <= offset <= self._nbytes - tensor.nbytes:

@@ -1,5 +1,6 @@
 """How a channel's bytes and signals travel: through shared memory within a host, and over links between hosts."""
 
+import itertools
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from spola import _core
 from spola.channel.links import Links, Words
+from spola.channel.memory import hold
 from spola.channel.roster import Roster
 from spola.channel.tensors import span
 
@@ -74,7 +76,8 @@ class Remote:
         self._memory = memory
         self.changed = threading.Condition()
         self.counters: Counter[tuple[int, int]] = Counter()
-        self.reads: dict[int, deque[Tensor]] = {peer: deque() for peer in peers}
+        self.reads: dict[int, deque[tuple[int, list[object]]]] = {peer: deque() for peer in peers}
+        """The address of each target whose bytes have yet to come, and what holds its memory."""
         self._started = threading.Event()
         self.links = Links(roster, peers, self._receive, self._announce)
         self._started.set()
@@ -90,7 +93,7 @@ class Remote:
             snapshot = self._memory[offset : offset + detail].clone()  # A later write may land before this has left.
             self.links.send(peer, (_Frame.REPLY, 0, 0), span(snapshot), partial(id, snapshot))
             return
-        take(self._memory.data_ptr() + offset if kind == _Frame.WRITE else self.reads[peer][0].data_ptr())
+        take(self._memory.data_ptr() + offset if kind == _Frame.WRITE else self.reads[peer][0][0])
         with self.changed:
             if kind == _Frame.REPLY:
                 self.reads[peer].popleft()
@@ -106,16 +109,21 @@ class LinkedPath:
         self._remote, self._peer, self._links, self._reads = remote, peer, remote.links, remote.reads[peer]
         self._unconfirmed = False
         self._lock = threading.Lock()  # Replies come in the order of the requests.
+        self._numbers = itertools.count()
+        self._unsent: dict[int, list[object]] = {}
+        """What holds the memory of each write's source."""
 
     def write(self, source: Tensor, offset: int, slot: int | None) -> None:
         words = (_Frame.WRITE, offset, -1 if slot is None else slot)
-        self._links.send(self._peer, words, span(source), partial(id, source))
-        self._unconfirmed = True
+        with self._lock:
+            held = self._unsent[number := next(self._numbers)] = hold(source)
+            self._links.send(self._peer, words, span(source), partial(self._sent, number, held))
+            self._unconfirmed = True
 
     def read(self, target: Tensor, offset: int) -> None:
         with self._lock:
             self._unconfirmed = False
-            self._reads.append(target)
+            self._reads.append((target.data_ptr(), hold(target)))
             self._links.send(self._peer, (_Frame.READ, offset, target.nbytes))
 
     def notify(self, slot: int) -> None:
@@ -135,9 +143,19 @@ class LinkedPath:
             return self._until(lambda: not self._reads, timeout)
 
     def drain(self, timeout: float) -> bool:
+        with self._lock:
+            earlier = self._unsent.copy()
         if self._unconfirmed:
             self.read(torch.empty(0, device="cpu"), 0)
-        return self.fence(timeout)
+        if not self.fence(timeout):
+            return False
+        for number, held in earlier.items():  # They have landed, though the link may not have said so yet.
+            self._sent(number, held)
+        return True
+
+    def _sent(self, number: int, held: list[object]) -> None:
+        self._unsent.pop(number, None)
+        held.clear()
 
     def _until(self, ready: Callable[[], bool], timeout: float) -> bool:
         self._remote.changed.wait_for(lambda: ready() or self._peer in self._links.faults, timeout)

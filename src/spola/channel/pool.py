@@ -23,7 +23,16 @@ _idle: dict[mmap.mmap, int] = {}
 @functools.cache
 def _like(dtype: torch.dtype) -> torch.Tensor:
     """`new_empty` on this takes half the time of `torch.empty` with keywords."""
-    return torch.empty(0, dtype=dtype, device="cpu")
+    return _real(torch.empty(0, dtype=dtype, device="cpu"))
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is not torch.Tensor:
+        raise ValueError(
+            f"torch made a {type(tensor).__name__} where Spola needs memory for a result. Make the call outside of "
+            "FakeTensorMode and the like."
+        )
+    return tensor
 
 
 def _take(nbytes: int) -> mmap.mmap:
@@ -55,13 +64,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Like `torch.empty` on the CPU. The memory is used again once the tensor and all its views are gone."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALL:  # torch parses loose sizes sooner than a tuple.
-        return _like(dtype).new_empty(*shape) if shape else _like(dtype).new_empty(())
+        return _real(_like(dtype).new_empty(*shape) if shape else _like(dtype).new_empty(()))
     block = _take(nbytes)
     lease = memoryview(block)[:nbytes]
     weakref.finalize(lease, _give_back, block).atexit = False
     # Through `set_`, because autograd forbids changing a function's result in place if it is a view.
     storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
-    return _like(dtype).new_empty(0).set_(storage).resize_(shape)
+    return _real(_like(dtype).new_empty(0)).set_(storage).resize_(shape)
 
 
 def release_memory() -> int:

@@ -1,5 +1,6 @@
 """Who is in a group, and a slow but sure way to tell them all something while they connect."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -82,6 +83,14 @@ def roster_of(group: dist.ProcessGroup | None) -> Roster:
 
     store = dist.distributed_c10d._get_process_group_store(group)
     return Roster(group.rank(), dist.get_process_group_ranks(group), _timeout(group), share, store)
+
+
+def live_timeout(group: dist.ProcessGroup | None) -> Callable[[], float]:
+    """A function that gives the group's timeout as `set_timeout` has left it. It does not keep the group alive."""
+    if group is None:
+        return dist.default_pg_timeout.total_seconds
+    reference, first = weakref.ref(group), _timeout(group)
+    return lambda: first if (alive := reference()) is None else _timeout(alive)
 
 
 def _timeout(group: dist.ProcessGroup) -> float:

@@ -6,6 +6,7 @@ import torch
 
 from spola import _core
 from spola.channel import pool
+from spola.channel.memory import is_dense, memory_problem
 
 TYPES: dict[torch.dtype, _core.Type] = {getattr(torch, kind.name): kind for kind in _core.Type}
 NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -13,17 +14,18 @@ NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).value
 Span = tuple[int, int]
 """An address and a number of bytes."""
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the bytes at `data_ptr()` are the tensor's values, in order. A subclass may have no bytes of its own."""
-    return type(tensor) in _PLAIN and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+def check_memory(tensor: torch.Tensor, written: bool = False) -> None:
+    if problem := memory_problem(tensor, written):
+        raise ValueError(f"A tensor {problem}.")
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor itself if it is dense, and else a dense copy."""
-    return tensor if is_dense(tensor) else pool.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+    """A CPU tensor itself if it is dense, and else a dense copy. Raises `ValueError` if it has no values to copy."""
+    if is_dense(tensor):
+        return tensor
+    check_memory(tensor)
+    return pool.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
 
 def span(tensor: torch.Tensor) -> Span:
@@ -48,4 +50,6 @@ def describe(tensor: object) -> str:
     """For messages: `float32[4, 8]`."""
     if not isinstance(tensor, torch.Tensor):
         return f"a {type(tensor).__name__}"
+    if tensor.is_nested:
+        return "a nested tensor"
     return f"{NAMES[tensor.dtype]}{list(tensor.shape)}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
@@ -15,7 +16,8 @@ from spola.channel.errors import PeerError
 from spola.channel.hosts import Hosts, connect
 from spola.channel.lifetime import AtExit
 from spola.channel.paths import LinkedPath, Path, Remote, SharedPath
-from spola.channel.roster import Roster, resolve, roster_of, takes_cpu_tensors
+from spola.channel.roster import Roster, live_timeout, resolve, roster_of, takes_cpu_tensors
+from spola.channel.tensors import dense
 from spola.channel.tracing import traced
 
 
@@ -60,16 +62,17 @@ class Window:
         self.memory = _memory(hosts, roster.rank)
         """This rank's bytes, as uint8. It stays valid after the window closes."""
         far = [peer for peer in range(roster.size) if peer not in hosts.here]
-        remote = Remote(roster, far, self.memory) if far else None
+        remote = Remote(roster, far, _memory(hosts, roster.rank)) if far else None  # The caller may rebind `memory`.
 
         def path_to(peer: int) -> Path:
             if remote is not None and peer in remote.reads:
                 return LinkedPath(remote, peer)
             return SharedPath(hosts.connection, hosts.here.index(peer), _memory(hosts, peer))
 
-        self._channels = [Channel(path_to(p), roster.names[p], sizes[p], roster.timeout) for p in range(roster.size)]
+        timeout = live_timeout(group)
+        self._channels = [Channel(path_to(p), roster.names[p], sizes[p], timeout) for p in range(roster.size)]
         self._ends = [hosts.connection.leave, *([remote.links.close] if remote else [])]
-        self._timeout = roster.timeout
+        self._transferring = threading.RLock()
         self._at_exit = AtExit(lambda: self._leave("its process ended with the window open"))
 
     def channel(self, peer: int) -> Channel:
@@ -93,21 +96,23 @@ class Window:
         rank has landed. If any rank's batch is bad, all raise `ValueError` and no byte moves.
         """
         self._check_open()
-        refusal = None
+        batch, refusal = [], None
         try:
-            batch = [(self.channel(peer), source, offset) for peer, source, offset in writes]
-            for channel, source, offset in batch:
+            for peer, source, offset in writes:
+                channel = self.channel(peer)
                 channel._check_range(source, offset)
+                batch.append((channel, dense(source), offset))
         except (ValueError, TypeError) as error:
             refusal = error
-        self._meet(READY, "it to call transfer", REFUSED if refusal else None)
-        if refusers := [channel._name for channel in self._channels if channel._path.wait(REFUSED, 0)]:
-            self._meet(DONE, "it to leave transfer")  # Or a refusal of the next transfer could be taken for this one.
-            raise refusal or ValueError(f"Rank {refusers[0]} called transfer with a write that is not valid.")
-        for channel, source, offset in batch:
-            channel.write(source, offset)
-        self._meet(DONE, "its writes in transfer")
-        self.drain()
+        with self._transferring:  # Two threads would take each other's signals.
+            self._meet(READY, "it to call transfer", REFUSED if refusal else None)
+            if refusers := [channel._name for channel in self._channels if channel._path.wait(REFUSED, 0)]:
+                self._meet(DONE, "it to leave transfer")  # Or the next transfer's refusal could be taken for this one.
+                raise refusal or ValueError(f"Rank {refusers[0]} called transfer with a write that is not valid.")
+            for channel, source, offset in batch:
+                channel.write(source, offset)
+            self._meet(DONE, "its writes in transfer")
+            self.drain()
 
     def close(self) -> None:
         """Collective: drains, and waits until no peer uses this rank's memory any more, or is gone."""
@@ -121,7 +126,7 @@ class Window:
             for channel in self._channels:
                 with contextlib.suppress(PeerError):
                     if not channel._peer_closing:
-                        channel._await(CLOSING, "it to close", self._timeout)
+                        channel._await(CLOSING, "it to close")
                     channel.drain()
         finally:
             self._leave("it closed the window")
@@ -143,7 +148,7 @@ class Window:
             channel.fence()
             channel._path.notify(slot)
         for channel in self._channels:
-            channel._await(slot, what, self._timeout)
+            channel._await(slot, what)
 
     def _check_open(self) -> None:
         if not self._channels:

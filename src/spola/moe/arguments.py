@@ -39,11 +39,13 @@ def agreed_placement(
     return Placement.of(num_experts, shared_experts, 1 if group is None else group.size(), held)
 
 
-def describe_experts(placement: Placement) -> str:
+def describe_experts(placement: Placement, number: int) -> str:
     """For each dispatch's text: ranks may mix up two exchanges, or their group may have no way to compare arguments."""
     experts, shared, held = placement.num_experts, placement.shared_experts, placement.held
     text = f"{experts} experts" + (f" and {shared} shared" if shared else "")
-    return text if placement == Placement.of(experts, shared, len(held), None) else f"{text} placed as {_brief(held)}"
+    if placement != Placement.of(experts, shared, len(held), None):
+        text += f" placed as {_brief(held)}"
+    return f"{text} of exchange {number}"
 
 
 def _brief(ids: object) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Generic, Protocol, TypeVar
 
 from spola.channel.lifetime import AtExit
@@ -22,7 +23,7 @@ class Pending(Generic[T]):
 
     def __init__(self, finish: Callable[[Any], T]) -> None:
         self._finish: Callable[[Any], T] | None = finish
-        self._moved = threading.Event()
+        self._moved, self._finishing = threading.Event(), threading.Lock()
         self._value: Any = None
         self._error: Exception | None = None
 
@@ -35,8 +36,9 @@ class Pending(Generic[T]):
         self._moved.wait()
         if self._error is not None:
             raise self._error
-        if self._finish is not None:  # On this thread, whose autograd state is the caller's.
-            self._value, self._finish = self._finish(self._value), None
+        with self._finishing:
+            if self._finish is not None:  # On this thread, whose autograd state is the caller's.
+                self._value, self._finish = self._finish(self._value), None
         result: T = self._value
         return result
 
@@ -54,9 +56,9 @@ class _UnderWay(Protocol):
 
 
 class Background:
-    def __init__(self, interrupt: Callable[[], None]) -> None:
-        """`interrupt` ends a call that is still waiting when the process exits."""
-        self._interrupt = interrupt
+    def __init__(self, interrupt: Callable[[], None], lock: AbstractContextManager[object]) -> None:
+        """`interrupt` ends a call that is still waiting when the process exits. Whoever starts a call holds `lock`."""
+        self._interrupt, self._lock = interrupt, lock
         self.last: _UnderWay | None = None
 
     def start(self, move: Callable[[], Any], finish: Callable[[Any], T]) -> Pending[T]:
@@ -79,9 +81,11 @@ class Background:
 
     def settle(self) -> None:
         """Waits for the calls that are under way. Every blocking call starts with this."""
-        if self.last is not None:
-            self.last.join()
-            self.last = None
+        if (last := self.last) is not None:
+            last.join()
+            with self._lock:
+                if self.last is last:
+                    self.last = None
 
 
 def completed(value: Any, finish: Callable[[Any], T]) -> Pending[T]:

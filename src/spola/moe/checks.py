@@ -5,6 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from spola.channel.memory import memory_problem
 from spola.channel.tensors import NAMES, describe
 from spola.moe.quant import Quant
 from spola.moe.routed import Routed
@@ -34,6 +35,8 @@ def _placed(name: str, tensor: Tensor, device: torch.device) -> str | None:
         return f"{name} has the layout {tensor.layout}, but it must be dense"
     if tensor.device != device:
         return f"{name} is on {tensor.device}, but it must be on {device} with the rest"
+    if problem := memory_problem(tensor):
+        return f"{name} {problem}"
     return None
 
 

@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spola.channel.memory import alias, hold
 from spola.channel.roster import resolve, takes_cpu_tensors
 from spola.channel.tensors import NAMES
 from spola.channel.tracing import profiler, span, traced
 from spola.moe import checks, gradients, shortcut
 from spola.moe.arguments import agreed_placement, describe_experts
 from spola.moe.background import Pending, completed
+from spola.moe.inputs import readable, refuse
 from spola.moe.quant import Quant
 from spola.moe.routed import Moved, Routed, tie_combine, tie_dispatch
 from spola.moe.streams import start_on_stream
@@ -44,7 +46,8 @@ class Exchange:
     Making one is collective, and so is each call. The ranks must agree on all arguments here, on the hidden size and
     dtype, on where weights are given, and on `quant`, `capacity` and `async_op`. Their numbers of tokens may differ,
     and may be 0. Bad input on one rank raises `ValueError` on all. Among GPUs that holds only for a dispatch without a
-    capacity: the other calls do not wait for the device, so they cannot compare the ranks' arguments.
+    capacity: the other calls do not wait for the device, so they cannot compare the ranks' arguments. Calls from
+    several threads run one at a time, and every rank must make them in the same order.
 
     Shared expert s has the id `num_experts + s`, and every token visits it with the weight 1. `placement` lists the
     ids that each rank holds; by default experts are dealt out as `torch.chunk` would, and every rank has the shared
@@ -85,7 +88,7 @@ class Exchange:
                 "transport is 'shared', but the ranks of this group do not all share memory: they are on different "
                 "hosts, or their group takes no CPU tensors. Use 'auto' or 'collective'."
             )
-        self._experts = describe_experts(self._placement)
+        self._experts = describe_experts(self._placement, next(self._team.exchanges))
         self._transports: dict[tuple[torch.device, bool], Transport] = {}
         self._fused: FusedTransport | None = None
         self._reported: tuple[Tensor | int, Tensor | int] = 0, 0
@@ -133,18 +136,32 @@ class Exchange:
         many rows, or a bad id, then make `combine` give NaN and `check` raise.
         """
         plain = weights is None and mask is None and quant is None and capacity is None
-        fused = self._shortcut(async_op) if plain and type(align) is int and align == 1 else None
-        if fused and (routed := shortcut.dispatch(fused, self._experts, x, expert_ids)):
-            return routed
+        with self._team.lock:
+            fused = self._shortcut(async_op) if plain and type(align) is int and align == 1 else None
+            if fused and (routed := shortcut.dispatch(fused, self._experts, x, expert_ids)):
+                return routed
+            return self._dispatch(x, expert_ids, weights, mask, quant, align, capacity, async_op)
+
+    def _dispatch(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor | None,
+        mask: Tensor | None,
+        quant: _Quant,
+        align: int,
+        capacity: int | None,
+        async_op: bool,
+    ) -> Routed | Pending[Routed]:
         device, shared, counted = getattr(x, "device", _CPU), self.shared_experts, capacity is None
         transport = self._transports.get((device, not counted)) or self._open(device, not counted)
         if complaint := checks.dispatch(x, expert_ids, weights, mask, shared):
-            self._refuse(transport, complaint, counted)
+            refuse(transport, complaint, counted)
         options = "" if weights is None else f", weights={NAMES[weights.dtype]}"
         rounding = None
         if quant is not None or align != 1 or type(align) is not int or not counted:
             if complaint := checks.options(x, quant, align, capacity, self.num_experts + shared):
-                self._refuse(transport, complaint, counted)
+                refuse(transport, complaint, counted)
             align, rounding = int(align), Quant(quant) if isinstance(quant, str) else quant
             if rounding is not None and rounding.smooth is not None:
                 rounding = replace(rounding, smooth=rounding.smooth.detach())
@@ -166,14 +183,16 @@ class Exchange:
         options += ", async_op=True" if async_op else ""
         call = checks.dispatching(x.dtype, x.shape[1], options, self._experts)
         flags = gradients.wanted(x, weights, counted or transport.meets)
-        job = transport, call, x, ids, weights, flags, align, rounding, capacity
+        job = transport, call, flags, align, rounding, capacity
+        # The core checks the ids before it waits for the peers and uses them afterwards, so they must not change.
+        inputs = readable(transport, x, ids.clone() if async_op and ids.is_cpu else ids, weights)
         if async_op:
             with span("dispatch, async"):
-                tie = partial(tie_dispatch, x, weights, rounding)
-                return self._start(transport, call, device, partial(_move, *job), tie)
+                tie, smooth = partial(tie_dispatch, x, weights, rounding), rounding.smooth if rounding else None
+                return self._start(transport, call, partial(_move, *job), inputs, tie, smooth)
         self._team.background.settle()
         move = traced("dispatch")(_move) if profiler._is_profiler_enabled else _move
-        return tie_dispatch(x, weights, rounding, move(*job))
+        return tie_dispatch(x, weights, rounding, move(*job, *inputs))
 
     # fmt: off
     @overload
@@ -191,33 +210,40 @@ class Exchange:
         `weights` is [T, K]. The sum runs in slot order in float32 (float64 for float64) and is cast once, so it has
         the same bits on any layout. A token with no slots gives zeros. Differentiable in `rows` and `weights`.
         """
+        with self._team.lock:
+            route = routed._route if type(routed) is Routed else None
+            if type(route) is FusedRoute and route.transport is self._shortcut(async_op):
+                y = shortcut.combine(route, rows, routed, weights)
+                if y is not None:
+                    return y
+            return self._combine(rows, routed, weights, async_op)
+
+    def _combine(
+        self, rows: Tensor, routed: Routed, weights: Tensor | None, async_op: bool
+    ) -> Tensor | Pending[Tensor]:
         if not isinstance(routed, Routed):
             hint = "; call its wait()" if isinstance(routed, Pending) else ""
             complaint = f"routed is a {type(routed).__name__}, but it must be what dispatch gave{hint}"
-            self._refuse(self._open(getattr(rows, "device", _CPU)), complaint)
+            refuse(self._open(getattr(rows, "device", _CPU)), complaint)
         route = routed._route
-        if type(route) is FusedRoute and route.transport is self._shortcut(async_op):
-            y = shortcut.combine(route, rows, routed, weights)
-            if y is not None:
-                return y
         if route.transport not in self._transports.values():
             complaint = "routed comes from another Exchange; combine it with the one that dispatched it"
-            self._refuse(self._open(routed.rows.device), complaint)
+            refuse(self._open(routed.rows.device), complaint)
         if problem := checks.combine(rows, routed, weights, self.shared_experts):
-            self._refuse(route.transport, problem)
+            refuse(route.transport, problem)
         if self.shared_experts and weights is not None:
             weights = self._with_ones(weights)
 
         call = checks.combining(rows.dtype, rows.shape[1], weights, ", async_op=True" if async_op else "", route.number)
         flags = gradients.wanted(rows, weights, route.transport.meets)
+        inputs, move = readable(route.transport, rows, weights), partial(route.collect, call, flags=flags)
         if async_op:
             with span("combine, async"):
-                move = partial(route.collect, call, rows, weights, flags)
                 tie = partial(tie_combine, rows, weights, routed)
-                return self._start(route.transport, call, rows.device, move, tie)
+                return self._start(route.transport, call, move, inputs, tie)
         self._team.background.settle()
-        collect = traced("combine")(route.collect) if profiler._is_profiler_enabled else route.collect
-        return tie_combine(rows, weights, routed, collect(call, rows, weights, flags))
+        collect = traced("combine")(move) if profiler._is_profiler_enabled else move
+        return tie_combine(rows, weights, routed, collect(*inputs))
 
     def check(self) -> None:
         """Raises `ValueError` if a dispatch with a `capacity` has had too many rows or a bad id since the last check.
@@ -232,7 +258,7 @@ class Exchange:
             exchange.check()
         """
         self._team.background.settle()
-        for transport in self._transports.values():
+        for transport in list(self._transports.values()):
             transport.check()
 
     def stats(self, *, reset: bool = False) -> Stats:
@@ -248,7 +274,7 @@ class Exchange:
         self._team.background.settle()
         rows = torch.zeros(self.num_experts + self.shared_experts, dtype=torch.int64, device=_CPU)
         waited = torch.zeros(len(self._team.names), dtype=torch.float64, device=_CPU)
-        for transport in self._transports.values():
+        for transport in list(self._transports.values()):
             counts, seconds = transport.totals()
             rows[self.local_experts] += rows.new_tensor(counts)
             waited += waited.new_tensor(seconds)
@@ -274,8 +300,17 @@ class Exchange:
         return torch.nn.functional.pad(weights, (0, self.shared_experts), value=1)
 
     def _start(
-        self, transport: Transport, call: str, device: torch.device, move: Callable[[], Any], tie: Callable[[Any], T]
+        self,
+        transport: Transport,
+        call: str,
+        move: Callable[..., Any],
+        inputs: list[Any],
+        tie: Callable[[Any], T],
+        smooth: Tensor | None = None,
     ) -> Pending[T]:
+        """Starts `move(*inputs)` on the memory that they have now. `smooth` is a further tensor that it reads."""
+        device = inputs[0].device
+        move = partial(move, *(None if tensor is None else alias(tensor) for tensor in inputs))
         # A result needs a gradient or not by the mode at the call, whatever the mode at `wait`.
         finish = torch.enable_grad()(tie) if torch.is_grad_enabled() else torch.no_grad()(tie)
         if device.type == "cuda":
@@ -284,20 +319,16 @@ class Exchange:
             self._team.background.settle()
             return completed(move(), finish)
         aside, inference = transport.aside(call), torch.is_inference_mode_enabled()
+        held = hold(*(tensor for tensor in (*inputs, smooth) if tensor is not None))
 
         def move_aside() -> Any:
-            with aside, torch.inference_mode(inference):
-                return move()
+            try:
+                with aside, torch.inference_mode(inference):
+                    return move()
+            finally:
+                held.clear()
 
         return self._team.background.start(move_aside, finish)
-
-    def _refuse(self, transport: Transport, complaint: str, meets: bool = False) -> NoReturn:
-        """On every rank if the call begins with a meeting, as it does wherever the transport `meets`."""
-        self._team.background.settle()
-        message = f"On rank {self._team.names[self._team.rank]}, {complaint}."
-        if meets or transport.meets:
-            transport.refuse(message)
-        raise ValueError(message)
 
     def _open(self, device: torch.device, fixed: bool = False) -> Transport:
         """The transport for tensors on `device`, and for calls with a capacity if `fixed`."""
@@ -306,7 +337,7 @@ class Exchange:
                 self._transports[key] = choose_transport(self._group, self._team, self._placement, self._asked, *key)
             except UnsuitableError as error:
                 if device != _CPU and self._asked[1] != "triton" and takes_cpu_tensors(self._group):
-                    self._refuse(self._open(_CPU, fixed), str(error))  # Where the ranks with CPU tensors are.
+                    refuse(self._open(_CPU, fixed), str(error))  # Where the ranks with CPU tensors are.
                 raise ValueError(f"{error}.") from None
         return self._transports[key]
 
@@ -314,13 +345,13 @@ class Exchange:
 def _move(
     transport: Transport,
     call: str,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor | None,
     flags: int,
     align: int,
     quant: Quant | None,
     capacity: int | None,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
 ) -> Moved:
     route, rows, scales = transport.dispatch(call, x, ids, flags, align, quant, capacity)
     return route, rows, scales, None if weights is None else route.spread_slots(call, weights)

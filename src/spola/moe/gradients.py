@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from spola.channel.tensors import describe
 from spola.channel.tracing import traced
+from spola.moe.inputs import readable, refuse
 from spola.moe.transports import Route
 
 ROWS, WEIGHTS = 1, 2
@@ -46,10 +48,12 @@ class Dispatched(torch.autograd.Function):
     @traced("dispatch, backward")
     def backward(ctx: Any, grad_rows: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
         route: Route = ctx.route
-        route.transport.team.background.settle()
-        call = f"the backward pass of dispatch {route.number}"
-        grad_x = route.collect(call, grad_rows, None, 0)[0] if route.flags & ROWS else None
-        return grad_x, route.collect_slots(call, grad_weights) if route.flags & WEIGHTS else None, None, None, None
+        team, call = route.transport.team, f"the backward pass of dispatch {route.number}"
+        with team.lock:
+            team.background.settle()
+            grad_rows, grad_weights = readable(route.transport, grad_rows if route.flags & ROWS else None, grad_weights)
+            grad_x = route.collect(call, grad_rows, None, 0)[0] if route.flags & ROWS else None
+            return grad_x, route.collect_slots(call, grad_weights) if route.flags & WEIGHTS else None, None, None, None
 
 
 class Combined(torch.autograd.Function):
@@ -67,15 +71,22 @@ class Combined(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         route: Route = ctx.route
         rows, weights = ctx.saved_tensors
-        route.transport.team.background.settle()
-        call = f"the backward pass of combine, for dispatch {route.number}"
-        grad_rows, grad_weights = route.spread(call, grad_y), None
-        if weights is not None:
-            # Weighting happens where the rows are, so that only one number a slot has to travel besides the tokens.
-            row_weights = route.spread_slots(call, weights)
-            grad_rows, dots = route.transport.kernels.weigh_back(grad_rows, rows, row_weights)
-            if dots is not None:
-                grad_weights = route.collect_slots(call, dots).to(weights.dtype)
+        team, call = route.transport.team, f"the backward pass of combine, for dispatch {route.number}"
+        with team.lock:
+            team.background.settle()
+            # Autograd does not notice a saved tensor that was given other `.data`.
+            if rows is not None and (rows.shape, rows.dtype) != ((route.size, grad_y.shape[1]), grad_y.dtype):
+                refuse(route.transport, f"the rows of a combine became {describe(rows)} before its backward pass")
+            if weights is not None and weights.shape != route.shape:
+                refuse(route.transport, f"the weights of a combine became {describe(weights)} before its backward pass")
+            grad_y, rows, weights = readable(route.transport, grad_y, rows, weights)
+            grad_rows, grad_weights = route.spread(call, grad_y), None
+            if weights is not None:
+                # Weighting happens where the rows are, so that only one number a slot has to travel besides the tokens.
+                row_weights = route.spread_slots(call, weights)
+                grad_rows, dots = route.transport.kernels.weigh_back(grad_rows, rows, row_weights)
+                if dots is not None:
+                    grad_weights = route.collect_slots(call, dots).to(weights.dtype)
         return grad_rows, grad_weights, None, None, None, None
 
 

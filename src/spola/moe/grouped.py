@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from spola.moe.products import arithmetic, products
+from spola.moe.products import arithmetic, check_storages, products
 
 Counts = Sequence[int] | Tensor
 """The rows of each expert. As a tensor they stay on the GPU, where one Triton kernel does all the products."""
@@ -80,6 +80,7 @@ class _GroupedLinear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, Tensor | None]:
         rows, weight, bias = ctx.saved_tensors
+        check_storages(rows=rows)
         grad = grad.to(arithmetic(grad)).contiguous()
         parts = grad.split_with_sizes(ctx.counts)
         grad_rows = grad_weight = grad_bias = None

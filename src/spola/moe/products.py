@@ -8,7 +8,8 @@ from torch import Tensor
 
 from spola import _core
 from spola.channel import pool
-from spola.channel.tensors import TYPES, dense, is_dense
+from spola.channel.memory import is_dense, storage_problem
+from spola.channel.tensors import TYPES, dense
 
 NATIVE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INSTRUCTIONS = {
@@ -30,6 +31,12 @@ def arithmetic(rows: Tensor) -> torch.dtype:
     return _cpu_arithmetic(rows.dtype) if rows.is_cpu else rows.dtype
 
 
+def check_storages(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and (problem := storage_problem(tensor)):
+            raise ValueError(f"In a product of experts, {name} {problem}.")
+
+
 def products(rows: Tensor, counts: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows` [R, H], `weight` [L, H, N] and `bias` [L, N] give [R, N] in the rows' type, outside autograd."""
     if len(counts) != weight.shape[0] or rows.shape != (sum(counts), weight.shape[1]):
@@ -37,6 +44,7 @@ def products(rows: Tensor, counts: Sequence[int], weight: Tensor, bias: Tensor |
             f"The rows are {list(rows.shape)} and counted as {list(counts)}, which does not fit the weights "
             f"{list(weight.shape)}: [R, H] needs [L, H, N], and L counts that add up to R."
         )
+    check_storages(rows=rows, weight=weight, bias=bias)
     if _suits_core(rows, counts, weight):
         result = native_products(dense(rows.float()), counts, weight)
     else:

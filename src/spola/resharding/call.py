@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import Placement, Replicate
 
+from spola.channel.memory import memory_problem
 from spola.resharding.agreement import Meeting
 from spola.resharding.executor import Job, check_dtype, check_scratch, execute
 from spola.resharding.patterns import Setting, choose, recognise
@@ -109,6 +110,8 @@ def check_local(route: Route, local: torch.Tensor, rank: int, side: int = 0) -> 
     """Raises unless `local` is the size of the rank's shard of the source (side 0) or of the target (1)."""
     if local.is_meta:
         raise ValueError("A tensor is on the meta device, but it needs memory. Call to_empty() on its model first.")
+    if problem := memory_problem(local, written=side == 1):
+        raise ValueError(f"The local tensor on rank {rank} {problem}.")
     expected = route.local_shapes(rank)[side]
     if local.shape != expected and (local.numel() > 0 or 0 not in expected):
         raise ValueError(

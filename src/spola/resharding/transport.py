@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from spola.channel import pool
 from spola.channel.errors import PeerError
+from spola.channel.memory import is_dense
 from spola.channel.roster import takes_cpu_tensors
-from spola.channel.tensors import is_dense
 
 _TAG = 0x5E5A  # Keeps clear of the caller's own sends, on backends that have tags.
 _PEERS_A_ROUND = 16

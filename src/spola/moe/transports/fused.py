@@ -47,7 +47,7 @@ class FusedTransport:
         """It takes no calls with a capacity."""
 
     def refuse(self, complaint: str) -> NoReturn:
-        _core.refuse(self._connection, self.team.timeout, complaint)
+        _core.refuse(self._connection, self.team.timeout(), complaint)
 
 
 class FusedRoute:

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import threading
 import weakref
 from datetime import timedelta
 from functools import cached_property, partial
@@ -12,22 +13,24 @@ import torch.distributed as dist
 from spola.backend.group import Group
 from spola.backend.rendezvous import roster_from_store
 from spola.channel.hosts import connect
-from spola.channel.roster import roster_of, takes_cpu_tensors
+from spola.channel.roster import live_timeout, roster_of, takes_cpu_tensors
 from spola.moe.background import Background
 
 
 class Team:
-    """One window serves all layers of a model, and one count numbers their dispatches."""
+    """One window serves all layers of a model, and counts number their exchanges and dispatches."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         roster = roster_of(group)
-        self.rank, self.names, self.timeout = roster.rank, roster.names, roster.timeout
-        self.dispatches = itertools.count(1)
+        self.rank, self.names, self.timeout = roster.rank, roster.names, live_timeout(group)
+        self.exchanges, self.dispatches = itertools.count(1), itertools.count(1)
+        self.lock = threading.RLock()
+        """Held for a whole dispatch, combine or backward pass: each is several calls, with no other between them."""
         hosts = connect(roster) if takes_cpu_tensors(group) else None
         self.connection = hosts.connection if hosts and len(hosts.members) == 1 else None
         """None unless all ranks share memory."""
         leave = self.connection and partial(self.connection.leave, "it exited while an exchange was under way")
-        self.background = Background(leave or (lambda: None))
+        self.background = Background(leave or (lambda: None), self.lock)
         self._store, self._on_spola = roster.store, isinstance(group, Group)
         self._prefix = roster.tell(secrets.token_hex(16))[0] if hosts else ""
 
@@ -40,8 +43,8 @@ class Team:
         assert self._store is not None
         store = dist.PrefixStore(self._prefix, self._store)
         if not self._on_spola:
-            return dist.ProcessGroupGloo(store, self.rank, len(self.names), timedelta(seconds=self.timeout))
-        twin = Group(roster_from_store(store, self.rank, self.names, self.timeout))
+            return dist.ProcessGroupGloo(store, self.rank, len(self.names), timedelta(seconds=self.timeout()))
+        twin = Group(roster_from_store(store, self.rank, self.names, self.timeout()))
         weakref.finalize(self, twin.abort).atexit = False
         return twin
 

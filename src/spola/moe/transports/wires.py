@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Protocol
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllToAllOptions
 
 from spola import _core
 from spola.channel import pool
@@ -52,7 +54,9 @@ class GroupWire:
         out = _room(packed, received)
         with _blaming_peers(call):
             if self._is_aside:
-                self._team.twin.alltoall_base(out, packed, received, sent).wait()
+                options = AllToAllOptions()
+                options.timeout = timedelta(seconds=self._team.timeout())
+                self._team.twin.alltoall_base(out, packed, received, sent, options).wait()
             else:
                 dist.all_to_all_single(out, packed, received, sent, self._group)
         return out
@@ -80,7 +84,7 @@ class GroupWire:
 class SharedWire:
     name = "shared"
 
-    def __init__(self, connection: _core.Connection, timeout: float) -> None:
+    def __init__(self, connection: _core.Connection, timeout: Callable[[], float]) -> None:
         self._connection, self._timeout = connection, timeout
 
     def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -90,7 +94,7 @@ class SharedWire:
 
         out = _room(packed, received)
         # The transport compares the calls itself, with a header that can also carry a complaint.
-        _core.all_to_all(self._connection, "an exchange", self._timeout, parts(packed, sent), parts(out, received))
+        _core.all_to_all(self._connection, "an exchange", self._timeout(), parts(packed, sent), parts(out, received))
         return out
 
     def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
