@@ -179,6 +179,7 @@ class Call {
             << rounds_.calls_ << " of its group";
     for (int peer = 0; peer < size; ++peer)
       if (late(peer)) message << "; rank " << host.name(peer) << " is late (" << rounds_.last_call(peer) << ")";
+    message << ". A longer timeout gives more time.";
     throw PeerFailure(message.str());
   }
 

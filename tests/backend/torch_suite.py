@@ -9,6 +9,7 @@ again on Gloo itself. It counts against the backend if Gloo passes it, unless it
 import contextlib
 import functools
 import os
+import re
 import sys
 import tempfile
 import unittest
@@ -20,11 +21,17 @@ import torch.distributed as dist
 
 import spola.backend.group  # noqa: F401  (imported once, before any fork)
 
-NOT_ALLOWED = {}
+# Each test that torch itself keeps from any backend with another name than Gloo's, and the error that it gives.
+NOT_ALLOWED = {
+    "test_get_backend": "'spola' != 'gloo'",
+    "test_monitored_barrier_gloo": "only implemented for GLOO",
+    "test_monitored_barrier_gloo_subgroup": "only implemented for GLOO",
+}
 
 
 def load_suite(folder):
     os.environ.update(BACKEND="gloo", WORLD_SIZE="3", TEMP_DIR=folder, GLOO_SOCKET_IFNAME="lo")
+    os.environ["INIT_METHOD"] = f"file://{folder}/store"
     from torch.testing._internal.distributed import distributed_test
 
     class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
@@ -32,6 +39,9 @@ def load_suite(folder):
             super().setUp()
             self._start_processes(get_context("fork").Process)
 
+    for name in dir(Suite):  # The suite keeps these from Gloo, which lacks the calls.
+        if getattr(test := getattr(Suite, name), "__unittest_skip_why__", "").startswith("Only MPI supports"):
+            setattr(Suite, name, test.__wrapped__)
     return Suite
 
 
@@ -66,7 +76,11 @@ def run(suite, name, backend):
         dist.init_process_group = init
     if errors := result.errors + result.failures:
         return "failed", errors[0][1]
-    return "skipped" if result.skipped else "passed", ""
+    if result.skipped:
+        return "need GPUs" if re.search(
+            "CUDA|GPU|accelerator", result.skipped[0][1]
+        ) else "are skipped by the suite", ""
+    return "passed", ""
 
 
 def main(parts):
@@ -84,7 +98,7 @@ def main(parts):
             elif outcome == "failed" and run(suite, name, "gloo")[0] == "failed":
                 outcome = "fail on Gloo too"
             counts[outcome] += 1
-            if outcome not in ("passed", "skipped"):
+            if error:
                 print(f"{name}: {outcome}", error if outcome == "failed" else "", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     return 1 if counts["failed"] or not counts["passed"] else 0

@@ -1,6 +1,10 @@
 """A chat template for the byte tokenizer, and conversations."""
 
+import itertools
 import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 from spola.data import byte_tokenizer
 
@@ -24,3 +28,30 @@ def chat(*contents):
 def write_records(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+REAL_TEMPLATES = {
+    path.stem: path for path in sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
+}
+_MARK = re.compile(
+    r"<\|[\w:.-]+\|?>|<\w+\|>|<\uff5c[^<>\s\uff5c]+\uff5c>|\[/?[A-Z_]{3,}\]|\[gMASK\]|<(?:start|end)_of_\w+>"
+    r"|<sop>|</?assistant>"
+)
+
+
+def real_tokenizer(name):
+    """Bytes, and the marks that a model's template spells as special tokens."""
+    tokenizer = chat_tokenizer(REAL_TEMPLATES[name].read_text())
+    marks = sorted(set(_MARK.findall(tokenizer.chat_template)))
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "eos_token": "<eos>", "extra_special_tokens": marks})
+    return tokenizer
+
+
+def marked(samples, tokenizer):
+    """The text of each sample, with what is labelled in « and »."""
+    batch, texts = samples.batch(range(len(samples))), []
+    for tokens, labels, positions in zip(*(rows.tolist() for rows in vars(batch).values()), strict=True):
+        runs = itertools.groupby(range(sum(at >= 0 for at in positions)), lambda at: labels[at] >= 0)  # noqa: B023
+        parts = [(is_labelled, tokenizer.decode([tokens[at] for at in run])) for is_labelled, run in runs]
+        texts.append("".join(f"«{text}»" if is_labelled else text for is_labelled, text in parts))
+    return texts

@@ -275,6 +275,18 @@ def test_a_hub_data_set_is_streamed_at_one_commit(tmp_path, monkeypatch):
         assert tokens("owner/name:small:validation") == as_bytes(TEXTS)
     assert calls == [("owner/name", "small", "abc"), ("owner/name", "small", "def")]
 
+    def offline(*_, **__):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(huggingface_hub, "dataset_info", offline)
+    notes = load_corpus("owner/name:small:validation", byte_tokenizer(), 1).notes
+    assert notes.pinned == ("owner/name@def:small:validation",)
+    assert "taken from the cache" in notes.warnings[0]
+    assert tokens(f"owner/name@{'a' * 40}:small:validation") == as_bytes(TEXTS)
+    assert calls[2:] == [("owner/name", "small", "a" * 40)]
+    with pytest.raises(ValueError, match="the Hub gave no such data set: no network"):
+        tokens("owner/name@v2:small:validation")
+
 
 def test_the_standard_library_is_a_corpus_wherever_it_lies(tmp_path):
     files = standard_library()

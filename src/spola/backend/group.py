@@ -21,6 +21,7 @@ from spola.backend.mailbox import CLOSED, Mailbox
 from spola.backend.reducer import keep_forward_pass_work
 from spola.backend.staging import Staging
 from spola.backend.work import Couriers, Work, never_compiled
+from spola.channel.errors import PeerError
 from spola.channel.hosts import connect
 from spola.channel.lifetime import AtExit, failure
 from spola.channel.roster import Roster
@@ -223,8 +224,13 @@ class Group(dist.ProcessGroup):
         return self._start("barrier", timeout or opts, [], self._calls.barrier)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier names all the ranks that are late."""
-        self.barrier(timeout=timeout).wait()
+        """Every barrier names all the ranks that are late. Gloo's words come first, for programs that look for them."""
+        try:
+            self.barrier(timeout=None if timeout is None else max(timeout, timedelta.resolution)).wait()
+        except PeerError as error:
+            if str(error).startswith(opening := f"Rank {self._own_name} timed out"):
+                raise PeerError(f"{opening} in monitoredBarrier. {error}") from None
+            raise
 
     # The names before torch 2.13.
     _allgather_base = all_gather_single
