@@ -41,7 +41,7 @@ def load_suite(folder):
 
     for name in dir(Suite):  # The suite keeps these from Gloo, which lacks the calls.
         if getattr(test := getattr(Suite, name), "__unittest_skip_why__", "").startswith("Only MPI supports"):
-            setattr(Suite, name, test.__wrapped__)
+            test.__unittest_skip__ = False
     return Suite
 
 

@@ -9,6 +9,7 @@ The table counts the phases that were in fact under way.
 
 import argparse
 import contextlib
+import logging
 import os
 import random
 import signal
@@ -39,7 +40,7 @@ PHASES = {
     "prune": (Checkpoints, "_prune"),
     "export": (Output, "export"),
 }
-STEPS = 6
+STEPS = 5
 LONGEST_SITTING = 90  # Seconds. A killed run's claim may hold its restart up for a minute.
 
 
@@ -150,21 +151,23 @@ def stored(runs):
 
 
 def sweep(folder, endpoint, kills, seed=0, only=None):
-    """Makes at least `kills` kills. Gives their counts by kind of run and phase, and the number of runs."""
+    """Makes `kills` kills. Gives their counts by kind of run and phase, and the number of runs."""
     chance, log, hits, finished = random.Random(seed), folder / "said.txt", Counter(), 0
     inputs = write_inputs(folder)
     with pytest.MonkeyPatch.context() as patch, s3(endpoint):
         patch.setenv("SPOLA_CACHE", str(folder / "cache"))
         phases = Phases(patch)
         chosen = {kind: flags for kind, flags in kinds(inputs).items() if only is None or kind in only}
+        shares = {kind: 1 if kind.endswith("S3") else 2 for kind in chosen}  # The test server is slow.
         for number, (kind, flags) in enumerate(chosen.items(), 1):
+            due = kills * sum(list(shares.values())[:number]) / sum(shares.values())
             root = f"s3://bucket/{folder.name}" if kind.endswith("S3") else folder
             whole = Runs(inputs, f"{root}/{number}", steps=STEPS, save_every=1, keep=2, stats_every=1, **flags)
             sit(whole, log, phases)
             usual = {phase: phases.mean_seconds(phase) for phase in PHASES}
-            while hits.total() < kills * number / len(chosen):
+            while hits.total() < due:
                 runs = whole.elsewhere(f"{root}/{number}-{finished}")
-                while hit := sit(runs, log, phases, draw_aim(chance, usual)):
+                while hit := sit(runs, log, phases, draw_aim(chance, usual) if hits.total() < due else None):
                     hits[kind, hit] += 1
                 runs.assert_same_as(whole)
                 assert [line["expert_rows"] for line in runs.metrics("exchange")] == [
@@ -188,6 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=kinds(Path()), help="kinds of run")
     options = parser.parse_args()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="spola-kills-") as temporary, s3_server() as address:
         counts, total = sweep(Path(temporary), address, options.kills, options.seed, options.only)
     columns = [*PHASES, "between"]

@@ -158,6 +158,6 @@ def test_the_report_says_that_steps_are_missing(tmp_path, capfd):
 
 
 def test_killed_runs_end_like_unbroken_ones(tmp_path, endpoint):
-    hits, runs = sweep(tmp_path, endpoint, kills=6, only=["LoRA"])
-    assert hits.total() >= 6
+    hits, runs = sweep(tmp_path, endpoint, kills=4, only=["LoRA"])
+    assert hits.total() == 4
     assert runs

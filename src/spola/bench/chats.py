@@ -7,6 +7,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -64,6 +65,7 @@ def _spola(tokenizer: Any, path: Path, cache: str) -> _Prepare:
 def _trl(processes: int | None, tokenizer: Any, path: Path, cache: str) -> _Prepare:
     """It labels every token and packs nothing, which is its least work."""
     datasets.disable_progress_bars()
+    warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.AutoConfig.for_model("llama", **sizes))
@@ -110,9 +112,10 @@ def measure(model: str, count: int, rounds: int, folder: Path) -> list[dict[str,
         "spola, ten times the chats": (_spola, large),
     }
     turns: dict[str, list[Any]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for number in range(rounds):
         for name, (contender, path) in contenders.items():
-            turns[name].append(launch(_turn, contender, model, path, ranks=1))
+            if path == small or number == 0:
+                turns[name].append(launch(_turn, contender, model, path, ranks=1))
     rates = {name: own[0].tokens / statistics.median(turn.seconds for turn in own) for name, own in turns.items()}
     best_peer = max(rate for name, rate in rates.items() if name.startswith("SFTTrainer"))
     return [

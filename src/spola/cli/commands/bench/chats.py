@@ -18,10 +18,10 @@ from spola.cli.table import print_records
 class Options:
     model: str = "ibm-granite/granite-3.1-1b-a400m-instruct"
     """A Hub id or a folder. Only its tokenizer and chat template are read."""
-    chats: int = 10_000
+    chats: int = 4_000
     """Conversations in the file, of about 2,400 characters each."""
     rounds: int = 3
-    """Turns for each contender; the median counts."""
+    """Turns for each contender; the median counts. Ten times the chats are prepared once."""
     json: bool = False
     """Print JSON in place of a table."""
 
