@@ -96,8 +96,14 @@ install: $(VENV)/.installed
 $(PY):
 	$(PYTHON) -m venv $(VENV)
 
+# The editable install lists the modules, so it is made again when one comes, goes or moves.
+MODULES := $(VENV)/.modules-$(firstword $(shell find src -name '*.py' | sort | cksum))
+$(MODULES): | $(PY)
+	rm -f $(VENV)/.modules-*
+	touch $@
+
 # Built without isolation and in a kept folder, so that a change to the core recompiles only what it touches.
-$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(CORE) | $(PY)
+$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(CORE) $(MODULES) | $(PY)
 	$(PIP) scikit-build-core nanobind cmake ninja
 	$(PIP) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable '.[dev]'
 	touch $@

@@ -106,7 +106,6 @@ class _Entry:
 
     def _write_files(self) -> Facts:
         if self.build is None:
-            self.record.path.unlink(missing_ok=True)
             raise ValueError("This process has only a copy of the samples. Load them again, which rebuilds the file.")
         count, listed = len(self.suffixes), []
         with partial_files(self.folder, 2 * count) as files:
@@ -155,16 +154,17 @@ class CachedFile:
             except OSError as error:
                 damage = f"The cached file {self.path} is damaged: {error.strerror or error}."
             say(f"{damage} It is being built again.")
+            self._entry.record.path.unlink(missing_ok=True)  # If this is cut short, the next start builds it.
             try:
-                names = [name for name, _ in self._entry.write_files()["files"]]
+                stored = self._entry.write_files()
             except ValueError as error:
                 raise ValueError(f"{damage} It cannot be built again. {error}") from error
-            if Path(self.path).name not in names:
-                self._entry.record.path.unlink(missing_ok=True)
+            if Path(self.path).name not in dict(stored["files"]):
                 raise ValueError(
                     f"{damage} It cannot be built again, since the data or the tokenizer has changed since it was "
                     "loaded. Put back what was there, and start again."
                 )
+            self._entry.record.write(stored)
             return self._open().read(start, size)
 
 
