@@ -2,8 +2,8 @@
 
     python examples/granite_tools.py OUT
 
-Granite's own chat template prints no tool calls, so Spola would refuse these records with it. The one here does, in tags
-that Granite has not met. It downloads 2.7 GB, and needs 12 GiB of memory and 6 GB under OUT.
+Granite's own chat template prints no tool calls, so Spola would refuse these records with it. The one here does, in
+tags that Granite has not met. It downloads 2.7 GB, and needs 12 GiB of memory and 6 GB under OUT.
 """
 
 import argparse

@@ -22,7 +22,7 @@ def test_marked_tests_run_on_real_ranks():
 
 
 HELP_THEN_TORCH = """
-import contextlib, pkgutil, sys
+import contextlib, importlib.util, pkgutil, sys
 from spola.cli import commands, main
 
 for module in pkgutil.walk_packages(commands.__path__, f"{commands.__name__}."):
@@ -30,6 +30,7 @@ for module in pkgutil.walk_packages(commands.__path__, f"{commands.__name__}."):
         main([*module.name.split(".")[3:], "--help"])
     assert not {"torch", "numpy", "transformers"} & set(sys.modules), f"{module.name} loads a heavy library too early"
 
+assert importlib.util.find_spec("torch")  # Libraries look before they import.
 import torch.distributed as dist
 
 assert "spola" in dist.Backend.backend_list
@@ -42,3 +43,11 @@ def test_no_help_waits_for_torch_and_a_later_torch_still_gets_the_backend():
     assert result.returncode == 0, result.stderr
     assert "spola bench reshard" in result.stdout
     assert re.search(r"^ +reshard +Time spola.reshard", result.stdout, re.MULTILINE)
+
+
+def test_the_command_loads_only_the_standard_library_before_it_can_answer_ctrl_c():
+    code = "import sys; before = set(sys.modules); import spola.cli; print(*set(sys.modules) - before)"
+    loaded = {
+        name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    }
+    assert loaded - sys.stdlib_module_names == {"spola"}

@@ -17,7 +17,7 @@ Example:
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import wrapt
+from spola.import_hooks import after_import
 
 if TYPE_CHECKING:
     from spola.channel.errors import PeerError as PeerError
@@ -68,13 +68,13 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 # At once if torch is loaded, and otherwise as soon as it is, so that the command's help need not wait for torch.
-wrapt.register_post_import_hook(lambda _: import_module("spola.backend").register(), "torch")
+after_import("torch", lambda _: import_module("spola.backend").register())
 # Likewise `DistributedConfig(ep_implementation="spola")`, whose code loads only if a model asks for it.
-wrapt.register_post_import_hook(
+after_import(
+    "transformers.distributed.expert_parallel",
     lambda module: module.EPImplementationInterface.register(
         "spola", lambda *arguments: import_module("spola.parallel.plugin").implementation(*arguments)
     ),
-    "transformers.distributed.expert_parallel",
 )
 
 

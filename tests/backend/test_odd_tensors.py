@@ -155,6 +155,14 @@ def test_a_call_under_way_keeps_the_memory_that_it_was_given():
     assert torch.equal(kept, sum(values(peer, shape=LARGE) for peer in range(size)))
     kept.untyped_storage().resize_(0)
 
+    def reduce_shared(_):
+        work = dist.all_reduce(tensor := torch.ones(4).share_memory_(), async_op=True)
+        return work, tensor.share_memory_()
+
+    work, shared = before_the_peers(reduce_shared)
+    work.wait()
+    assert shared.tolist() == [size] * 4
+
     def receive(changes):
         if not changes:
             return dist.isend(values(rank, shape=LARGE), 0) if rank == size - 1 else None

@@ -207,9 +207,11 @@ def test_the_messages_that_are_rendered_grow_no_faster_than_the_turns(tmp_path, 
     monkeypatch.setattr(Template, "render", counting)
     for turns in (100, 400):
         counts.append(0)
-        path = write_records(tmp_path / "a.jsonl", [{"messages": chat(*map(str, range(turns)))}])
+        messages = chat(*map(str, range(turns)))
+        messages.insert(50, {"role": "system", "content": "s"})
+        path = write_records(tmp_path / "a.jsonl", [{"messages": messages}])
         [text] = marked(load_samples(path, tokenizer := chat_tokenizer(), 4000), tokenizer)
-        assert text == "\n".join(f"<u>{n}\0\n<a>«{n + 1}\0»" for n in range(0, turns, 2))
+        assert text.replace("<s>s\0\n", "") == "\n".join(f"<u>{n}\0\n<a>«{n + 1}\0»" for n in range(0, turns, 2))
     assert counts[1] < 5 * counts[0]
 
 
@@ -250,3 +252,58 @@ def test_a_records_content_alone_decides_whether_it_is_held_out(tmp_path):
 def test_the_length_that_fits_is_given_only_if_many_are_cut(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b" * n} for n in range(200)])
     assert [load_samples(path, chat_tokenizer(), n).fitting_length for n in (190, 191)] == [199, None]
+
+
+def test_arguments_under_other_names_are_learnt_and_unknown_ones_refused(texts):
+    def with_call(**call):
+        return {"messages": [*chat("a"), {"role": "assistant", "tool_calls": [call]}]}
+
+    arguments = {"city": "Oslo"}
+    records = [with_call(name="f", **{key: arguments}) for key in ("arguments", "args", "input", "parameters")]
+    [text] = set(texts("qwen3", *records, with_call(function={"name": "f"}, arguments=arguments)))
+    assert '{"city": "Oslo"}' in text
+    with pytest.raises(ValueError, match="has no 'arguments', but it has 'kwargs'"):
+        texts("qwen3", with_call(name="f", kwargs=arguments))
+
+
+@pytest.mark.parametrize("result", [[{"id": 7, "text": "hit"}], [], {"text": "hit"}])
+def test_a_tools_result_that_is_data_stays_whole(texts, result):
+    [text] = texts(TEMPLATE, {"messages": [{"role": "tool", "content": result}, chat("", "b")[1]]})
+    assert text.startswith(f"<t>{json.dumps(result)}\0")
+
+
+def test_a_tools_parameters_are_printed_under_either_name(texts):
+    function = tool("tides", "harbour")["function"]
+    function["input_schema"] = function.pop("parameters")
+    assert "harbour" in texts("gptoss", {"messages": chat("a", "b"), "tools": [function]})[0]
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([{"conversations": str([{"from": "human", "value": "a"}])}], "must be a list, or one written as JSON"),
+        ([{"messages": [*chat("a"), chat("", "")[1] | {"function_calls": "tides()"}]}], "drops 'function_calls'"),
+        ([{"input_ids": [1, 2]}, {"input_ids": [1, 2], "labels": [-100, 2]}], "line 2 is an example with an answer"),
+    ],
+)
+def test_what_would_be_mislearnt_is_refused(texts, records, message):
+    with pytest.raises(ValueError, match=message):
+        texts("qwen3", *records)
+
+
+def test_empty_or_unrelated_columns_are_no_fault(texts):
+    assert texts(TEMPLATE, {"prompt": "a", "completion": "b", "tools": "[]", "rejected": False}) == ["a«b\0»"]
+
+
+@pytest.mark.parametrize("more", [{"reasoning": "Think."}, {"label": 0}])
+def test_a_column_that_may_matter_is_warned_of(tmp_path, more):
+    path = write_records(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b"} | more])
+    assert f"{next(iter(more))!r} is not used" in load_samples(path, chat_tokenizer(), 32).notes.warnings[0]
+
+
+def test_an_answer_ends_in_one_stop_token_whatever_its_own_words_end_in(texts, tmp_path):
+    assert texts("qwen2_5", {"messages": chat("a", "b<|im_end|>\n")})[0].endswith("«b<|im_end|>»")
+    tokenizer = chat_tokenizer(TEMPLATE.replace("{{ eos_token }}\n", ""))
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<yes>"]})
+    samples = load_samples(write_records(tmp_path / "b.jsonl", [{"messages": chat("a", "<yes>")}]), tokenizer, 16)
+    assert (marked(samples, tokenizer), samples.stop_ids) == (["<u>a<a>«<yes>\0»"], (0,))

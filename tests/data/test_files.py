@@ -47,6 +47,8 @@ READ = {
     "break in the header.csv": ('"the\nid",text\n1,a\n', ["a"]),
     "trailing delimiters.csv": ("id,text\n1,a,\n2,b,\n", ["a", "b"]),
     "inner quotes.tsv": ('id\ttext\n1\tsay "a" now\n2\t5" tall\n', ['say "a" now', '5" tall']),
+    "unused last field.csv": ("text,instruction,output\nhello\n", ["hello"]),
+    "unindented.json": ('{"text": "a", "more": [\n{"b": 1},\n{"b": 2}\n]}', ["a"]),
     "one object.json": (json.dumps({"text": "a", "more": {"b": [1]}}, indent=2), ["a"]),
     "two objects.jsonl": ("".join(json.dumps({"text": text}, indent=1) + "\n" for text in "ab"), ["a", "b"]),
 }
@@ -58,6 +60,7 @@ REFUSED = {
     "damaged.txt.gz": (flipped(gzip.compress(b"abc\n" * 9), -6), "CRC"),
     "empty.txt.gz": (b"", "cut short or damaged"),
     "opening quote.tsv": ('id\ttext\n1\t"a\n2\tb"\n3\tc\n', "line 2: a field starts with a quote"),
+    "across a blank line.tsv": ('id\ttext\n1\t"a\n\n2\tb"\n', "line 2: a field starts with a quote"),
     "quoted start.tsv": ('id\ttext\n1\t"Go," he said\n', "line 2: .*double the quotes"),
     "empty last field.csv": ("id,text\n1,a\n2,b,\n3,c\n", "line 3: the row has 3 fields"),
     "shifted.csv": ("text,note\na,\nb, c,\nd,\n", "line 3: the row has 3 fields"),
@@ -80,7 +83,8 @@ def test_it_is_refused(tmp_path, name):
 
 def test_a_chosen_cell_that_holds_a_list_is_that_list(tmp_path):
     cell = json.dumps(chat("a", "b")).replace('"', '""')
-    path = write(tmp_path / "a.csv", f'turns,ids\n"{cell}","[7, 8]"\n')
+    path = write(tmp_path / "a.csv", f'turns,ids,body\n,,[1]\n"{cell}","[7, 8]",b\n')
+    assert tokens(path, column="body") == as_bytes(["[1]", "b"])
     assert tokens(path, column="ids") == [7, 8]
     assert marked(load_samples(path, chat_tokenizer(), 32, column="turns"), chat_tokenizer()) == ["<u>a\0\n<a>«b\0»"]
 
@@ -96,6 +100,19 @@ def test_links_are_followed_once_and_hidden_folders_and_clutter_are_left_out(tmp
     for source in (data, ".", "**/*.txt", f"{data}/**/*"):
         assert tokens(source) == as_bytes(["a\n", "b\n"]), source
     assert tokens(".ipynb_checkpoints/*") == as_bytes(["a\n"])
+
+
+def test_a_folder_is_not_taken_for_a_run_by_its_names(tmp_path):
+    for name in ("a/tensorboard/1.txt", "b/checkpoints/2.txt", "b/lock/3.txt", "c/lock", "run/model/9.txt"):
+        write(tmp_path / name, name[-5])
+    write(tmp_path / "run/lock", "process 7 on host")
+    assert tokens(tmp_path) == as_bytes(["1\n", "2\n", "3\n", "/\n"])
+
+
+def test_quotes_in_a_tsv_that_spreadsheets_would_write_are_read_with_a_warning(tmp_path):
+    for content in ('id\ttext\n1\t"a, b"\n', 'text\n"a\nb"\n'):
+        [warning] = load_corpus(write(tmp_path / "a.tsv", content), byte_tokenizer(), 1).notes.warnings
+        assert "line 2: the quotes around a field are taken to enclose it" in warning
 
 
 def test_start_and_end_tokens_are_not_doubled(tmp_path):

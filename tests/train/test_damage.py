@@ -1,16 +1,21 @@
 """What a run does about its --out: a rival, storage that cannot be used, and damaged files."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import shutil
+import signal
 import uuid
+from datetime import timedelta
 
 import pytest
+import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 
 from spola.cli import main
 from spola.storage import Folder
+from spola.train.output import Output
 from tests.checkpoint.models import flip
 from tests.s3 import s3
 from tests.test_launch import wait_until
@@ -51,6 +56,28 @@ def test_a_run_from_another_host_is_refused(runs, unbroken, before_step, monkeyp
         gate.touch()
         process.join()
         runs.assert_same_as(unbroken)
+
+
+def test_a_killed_run_on_another_host_is_waited_for_past_the_timeout(runs, before_step, monkeypatch, capfd):
+    undo = before_step(1, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(SystemExit, match="SIGKILL"):
+        runs.train()
+    undo()
+    claimed = Output.claimed
+
+    def impatient(output):
+        dist.group.WORLD.set_timeout(timedelta(seconds=2))
+        stack = contextlib.ExitStack()
+        stack.enter_context(claimed(output))
+        dist.group.WORLD.set_timeout(timedelta(seconds=100))
+        return stack
+
+    monkeypatch.setattr(Output, "claimed", impatient)
+    monkeypatch.setattr("spola.storage.claim.EXPIRY_SECONDS", 3.0)
+    monkeypatch.setenv("SPOLA_HOST_ID", "other")
+    runs.train(steps=1)
+    assert "Waiting up to 3 s to see whether process" in capfd.readouterr().err
+    assert not list(runs.out.glob("claim-*"))
 
 
 def test_a_missing_bucket_stops_the_run_before_its_first_step(runs, before_step, endpoint):
@@ -115,6 +142,7 @@ def test_so_is_a_damaged_adapter_but_an_edited_file_stays(inputs, tmp_path, capf
         ("metrics", lambda text: b"", "should reach step 8", []),
         ("metrics", lambda text: text.replace(b'"step": 8', b'"stdp": 8'), "metrics.jsonl.after-7", range(1, 8)),
         ("metrics", lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n").rstrip(), None, range(1, 9)),
+        ("metrics", lambda text: text.replace(b'"step": 2', b'"step": 9'), "from step 2 on", [1, 9, *range(3, 9)]),
         ("exchange", lambda text: text[:-9], "should reach step 8", []),
     ],
 )

@@ -78,7 +78,8 @@ def alias(tensor: Tensor) -> Tensor:
 def hold(*tensors: Tensor) -> list[object]:
     """The tensors stay alive, and their memory where it is, until this list is cleared or dropped.
 
-    Meanwhile torch refuses to resize their storages, which would free it. Before 2.12 it cannot be made to.
+    Meanwhile torch refuses to resize their storages, which would free it. It cannot be made to before 2.12, nor for
+    shared memory.
     """
     storages = [storage for tensor in tensors for storage in _storages(tensor)]
     with _lock:
@@ -106,7 +107,8 @@ _lock = threading.RLock()
 def _held(storage: UntypedStorage) -> object:
     """All calls on one storage share one `_FixedSize`, so that they may end in any order."""
     fixed = _fixed.get(storage._cdata)
-    if fixed is None and _CAN_FIX and storage.resizable() and len(storage) and storage.device.type == "cpu":
+    is_plain = storage.device.type == "cpu" and not storage.is_shared()  # A shared one would cease to look so.
+    if fixed is None and _CAN_FIX and is_plain and storage.resizable() and len(storage):
         fixed = _fixed[storage._cdata] = _FixedSize(storage)
     return storage if fixed is None else fixed
 

@@ -7,11 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from spola.data.lines import is_text, not_text, read_lines
-from spola.data.records import RecordError, columns_to_read, wanted
-from spola.data.values import from_json
+from spola.data.records import RecordError, RecordWarning, choose_columns, columns_to_read, wanted
+from spola.data.values import from_json, spells_messages
 
 _EXCEL_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t|]*\s*', re.IGNORECASE)
 _LOOK_AHEAD = 100  # The most lines of a header, and the rows that show whether all end in a delimiter.
+_QUOTES_ENCLOSE = (
+    "the quotes around a field are taken to enclose it, as spreadsheets write them, here and in later rows. If they "
+    "are part of the text, enclose the field in quotes and double those inside it."
+)
 
 
 class _Row(NamedTuple):
@@ -21,7 +25,7 @@ class _Row(NamedTuple):
 
 
 def csv_records(stream: IO[bytes], name: str, column: str | None, delimiters: str) -> Iterator[tuple[int, object]]:
-    """Each row's line, and its record or its RecordError. Bad quoting hides where rows end, and so is fatal."""
+    """Each row's line, and its record, error or warning. Bad quoting hides where rows end, and so is fatal."""
     csv.field_size_limit(2**31 - 1)
     lines = _from_content(read_lines(stream, name))
     opening = list(itertools.islice(lines, _LOOK_AHEAD))
@@ -41,18 +45,23 @@ def csv_records(stream: IO[bytes], name: str, column: str | None, delimiters: st
         places[column if column and chosen == key else chosen] = names.index(chosen)
     first = list(itertools.islice(rows, _LOOK_AHEAD))
     width = _width(first, len(names))
-    lists = _list_columns(first[0].cells, places, column) if first else ()
+    lists = _list_columns(first, places, column)
+    needed = max((names.index(name) for name in choose_columns(names, key)), default=0)
+    is_doubtful = False
     for row in itertools.chain(first, rows):
         where = f"{name}, line {row.number}"
         if delimiters == "\t" and '"' in row.written and '"' not in header.written:
             _refuse_stray_quotes(row, where, places.values(), len(names))
+            if not is_doubtful and (is_doubtful := _has_plain_quoted_field(row, len(names))):
+                yield row.number, RecordWarning(f"{where}: {_QUOTES_ENCLOSE}")
         if not is_text(row.written):
             yield row.number, RecordError(not_text(name, row.number))
-        elif not max(places.values()) < len(row.cells) <= width or any(map(str.strip, row.cells[len(names) :])):
+        elif not needed < len(row.cells) <= width or any(map(str.strip, row.cells[len(names) :])):
             problem = f"the row has {len(row.cells)} fields, but the header has {len(names)}"
             yield row.number, RecordError(f"{where}: {problem}. {_how_to_quote(dialect)}")
         else:
-            yield row.number, _decoded({chosen: row.cells[place] for chosen, place in places.items()}, lists, where)
+            record = {chosen: row.cells[place] for chosen, place in places.items() if place < len(row.cells)}
+            yield row.number, _decoded(record, lists, where)
 
 
 def _from_content(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
@@ -124,7 +133,7 @@ def _width(rows: list[_Row], columns: int) -> int:
 
 def _refuse_stray_quotes(row: _Row, where: str, places: Iterable[int], columns: int) -> None:
     """Some programs quote a TSV's cells as in CSV, and others write quotes as they are. This row could be either."""
-    lines = [line.split("\t") for line in row.written.rstrip("\n").split("\n")]
+    lines = [line.split("\t") for line in row.written.split("\n") if line.strip()]
     joins_rows = len(lines) > 1 and columns > 1 and all(len(fields) == columns for fields in lines)
     plain = [row.cells[place] for place in places if place < len(row.cells)]
     needless = any(f'"{cell}"' in lines[0] for cell in plain if cell and not re.search('[",;]', cell))
@@ -135,23 +144,27 @@ def _refuse_stray_quotes(row: _Row, where: str, places: Iterable[int], columns: 
         )
 
 
-def _list_columns(cells: list[str], places: Mapping[str, int], column: str | None) -> tuple[str, ...]:
-    """The columns that may hold text, but in the first row hold a list of messages or, if chosen by name, any list."""
+def _has_plain_quoted_field(row: _Row, columns: int) -> bool:
+    """Whether a field is in quotes with nothing inside, such as a doubled quote, to show that they only enclose it."""
+    cells = (cell for cell in row.cells if not re.search('["\t]', cell) and (columns == 1 or "\n" not in cell))
+    return any(f'"{cell}"' in row.written for cell in cells if cell)
+
+
+def _list_columns(rows: list[_Row], places: Mapping[str, int], column: str | None) -> tuple[str, ...]:
+    """The columns that may hold text, but in the first rows hold lists of messages or, if chosen by name, any lists."""
     found = []
-    for name in () if column == "text" else (column,) if column else ("prompt", "completion"):
-        cell = cells[places[name]] if places.get(name, len(cells)) < len(cells) else ""
-        # Also as Python spells it, which pandas writes: that is then refused, and not learnt as text.
-        has_messages = re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", cell)
-        if has_messages or (column and isinstance(from_json(cell), list)):
+    for name in places.keys() & (() if column == "text" else (column,) if column else ("prompt", "completion")):
+        cells = [cell for row in rows for cell in row.cells[places[name] :][:1] if cell.strip()]
+        if cells and all(spells_messages(cell) or (column and isinstance(from_json(cell), list)) for cell in cells):
             found.append(name)
-    return tuple(found)
+    return tuple(sorted(found))
 
 
 def _decoded(record: dict[str, Any], lists: Iterable[str], where: str) -> object:
-    for name in lists:
+    for name in (name for name in lists if record[name].strip()):
         if not isinstance(value := from_json(record[name]), list):
             return RecordError(
-                f"{where}: {name!r} holds {record[name][:40]!r}, but the column holds lists, as its first row shows. "
+                f"{where}: {name!r} holds {record[name][:40]!r}, but the column holds lists, as its first rows show. "
                 "Write each as JSON, with double quotes."
             )
         record[name] = value

@@ -21,8 +21,9 @@ def read_json(stream: IO[bytes], name: str, column: str | None) -> Iterator[Item
         values = _values(every, name)
         records = itertools.chain.from_iterable(value if isinstance(value, list) else [value] for _, value in values)
         return read_records(enumerate(records, 1), f"{name}, record", column)
-    # A second object at the margin shows that the first line was cut, not continued.
-    if len(opening) == 2 and _is_unfinished(opening[0][1]) and not opening[1][1].startswith("{"):
+    # A second object at the margin shows that the first line was cut, unless it stops where an entry is due.
+    goes_on = len(opening) == 2 and (opening[0][1].rstrip().endswith(("[", ",")) or not opening[1][1].startswith("{"))
+    if goes_on and _is_unfinished(opening[0][1]):
         return read_records(_values(every, name), f"{name}, line", column)
     return read_records(((number, _parse_line(line, name, number)) for number, line in every), f"{name}, line", column)
 

@@ -4,7 +4,7 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,10 +17,11 @@ from spola.storage.claim import is_claim
 
 _CLUTTER = {"__pycache__", "__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini"}
 _DESCRIPTIONS = {"README.md", "dataset_info.json", "dataset_infos.json"}
-# What `spola train` leaves in its folder. Any two of the first kind show a run, and so do those of the second alone.
-_SIGNS_OF_A_RUN = {"lock", "metrics.jsonl", "exchange.jsonl", "checkpoints", "model.step"}
-_BEFORE_A_STEP = {"lock", "tensorboard", "wandb", "wandb.id"}
-_OF_A_RUN = {*_SIGNS_OF_A_RUN, *_BEFORE_A_STEP, "model", "adapter", "report.html"}
+# What `spola train` leaves in its folder.
+_OF_A_RUN = {
+    *("lock", "metrics.jsonl", "exchange.jsonl", "checkpoints", "model", "model.step", "adapter", "report.html"),
+    *("tensorboard", "wandb", "wandb.id"),
+}
 
 
 def _is_hidden(name: str) -> bool:
@@ -31,11 +32,6 @@ def is_data(relative_path: str) -> bool:
     """Whether a file at this path below a folder, or in an archive, is read."""
     parts = PurePosixPath(relative_path).parts
     return not any(map(_is_hidden, parts)) and parts[-1] not in _DESCRIPTIONS
-
-
-def _shows_a_run(names: Collection[str]) -> bool:
-    visible = {name for name in names if not (_is_hidden(name) or is_claim(name))}
-    return len(visible & _SIGNS_OF_A_RUN) >= 2 or (bool(visible) and visible <= _BEFORE_A_STEP)
 
 
 def list_files(fs: Any, path: str, exclude: Sequence[str]) -> list[str] | None:
@@ -67,7 +63,7 @@ class _Search:
         self._excluded = {self._resolved(fs._strip_protocol(folder)) for folder in exclude}
         self._names = functools.cache(self._list)
         self._enters = functools.cache(self._may_enter)
-        self._root_is_a_run = self._resolved(root) in self._excluded or _shows_a_run(self._names(root))
+        self._root_is_a_run = self._resolved(root) in self._excluded or self._is_a_run(root)
 
     def files(self) -> Iterable[str]:
         matches = re.compile(glob_translate("/".join(self._pattern or ["**"]))).match
@@ -128,7 +124,17 @@ class _Search:
     def _may_enter(self, folder: str) -> bool:
         if self._resolved(folder) in self._excluded:
             return False
-        return TAG not in self._names(folder) and not _shows_a_run(self._names(folder))
+        return TAG not in self._names(folder) and not self._is_a_run(folder)
+
+    def _is_a_run(self, folder: str) -> bool:
+        """By what only `spola train` writes: the names alone could be those of anyone's data."""
+        names = self._names(folder)
+        if "checkpoints" in names and {"metrics.jsonl", "exchange.jsonl"} <= set(names):
+            return True
+        if self._is_local and "lock" in names and (lock := Path(folder or "/", "lock")).is_file():
+            with lock.open("rb") as file:
+                return re.fullmatch(rb"process \d+ on \S*", file.read(300)) is not None
+        return any(map(is_claim, names))
 
     def _list(self, folder: str) -> list[str]:
         try:

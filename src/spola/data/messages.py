@@ -12,6 +12,9 @@ Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
+_OF_A_CALL = {"id", "call_id", "index", "type", "function", "name"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # As OpenAI, Llama, LangChain and Anthropic call them.
+_OF_A_TEXT_PART = {"type", "text", "annotations", "cache_control"}
 _SHAREGPT_ROLES = {
     **{role: role for role in ROLES},
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call", "tool_call"), "assistant"),
@@ -37,9 +40,7 @@ def read_message(what: str, message: object) -> Message:
     if fields["role"] not in ROLES:
         raise ValueError(f"{what} has the role {fields['role']!r}, but the roles are {', '.join(ROLES)}.")
     content = fields["content"]
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    elif fields["role"] == "tool" and not isinstance(content, str) and not _has_media(content):
+    if fields["role"] == "tool" and not isinstance(content, str) and not _is_in_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
         content = _join_parts(what, content, fields)
@@ -121,7 +122,15 @@ def _call(what: str, call: object) -> Message:
     if not isinstance(call, Mapping) or not isinstance(function_of(call).get("name"), str):
         example = '{"type": "function", "function": {"name": ..., "arguments": ...}}'
         raise ValueError(f"{what} is {reprlib.repr(call)}, but must name a function, as {example} does.")
-    return dict(call)
+    call, function = dict(call), dict(function_of(call))
+    is_wrapped = isinstance(call.get("function"), Mapping)
+    if function.get("arguments") is None:
+        others = [(part, key) for part in (function, call) for key in part if key not in _OF_A_CALL and part[key]]
+        if spelt := [(part, key) for part, key in others if key in _ARGUMENTS]:
+            function["arguments"] = spelt[0][0].pop(spelt[0][1])
+        elif others:
+            raise ValueError(f"{what} has no 'arguments', but it has {others[0][1]!r}. Rename or remove that.")
+    return call | {"function": function} if is_wrapped else function
 
 
 def _is_text_part(part: object) -> bool:
@@ -129,11 +138,13 @@ def _is_text_part(part: object) -> bool:
     return is_text and isinstance(part, Mapping) and part.get("type") not in REASONING_FIELDS
 
 
-def _has_media(content: object) -> bool:
-    kinds = (
-        (str(part.get("type")) for part in content if isinstance(part, Mapping)) if isinstance(content, list) else ()
-    )
-    return any(kind.removeprefix("input_").removesuffix("_url") in ("image", "audio", "video") for kind in kinds)
+def _is_in_parts(content: object) -> bool:
+    """Whether a tool's result is a list of parts, such as text and images, and not data that happens to be a list."""
+    if not isinstance(content, list) or not content or not all(isinstance(part, Mapping) for part in content):
+        return False
+    kinds = {str(part.get("type")).removeprefix("input_").removesuffix("_url") for part in content}
+    is_text = all(_is_text_part(part) and part.keys() <= _OF_A_TEXT_PART for part in content)
+    return is_text or not kinds.isdisjoint(("image", "audio", "video"))
 
 
 def _join_parts(what: str, parts: list[Any], fields: Message) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spola.data.batch import IGNORED
-from spola.data.messages import Message, alpaca_messages, read_message, wrapped
-from spola.data.values import as_list, as_object, as_text, from_json
+from spola.data.messages import REASONING_FIELDS, Message, alpaca_messages, read_message, wrapped
+from spola.data.values import as_list, as_object, as_text, from_json, spells_messages
 
 
 class RecordError(ValueError):
@@ -76,7 +76,7 @@ _FORMS = (
 _PREFERENCES = ("chosen", "rejected", "preferred_output", "non_preferred_output")
 _VERDICTS = ("label", "kto_tag")
 _CONTEXT = ("system", "tools", "functions", "documents")
-_BESIDE_CHATS = (*_CONTEXT, "chat_template_kwargs", *_VERDICTS)
+_BESIDE_CHATS = (*_CONTEXT, "chat_template_kwargs", *_VERDICTS, *REASONING_FIELDS)
 _BESIDE_IDS = ("attention_mask", "labels", *_MASKS)
 
 
@@ -125,7 +125,7 @@ def read_records(
     columns: tuple[str, ...] = ()
     for number, record in records:
         where = f"{place} {number}"
-        if isinstance(record, RecordError):
+        if isinstance(record, RecordError | RecordWarning):
             yield record
             continue
         if not isinstance(record, Mapping):
@@ -143,7 +143,7 @@ def read_records(
             elif missing := [name for name in columns if name not in record]:
                 item = no_column(where, missing[0], record)
             else:
-                item = _item(where, record, columns)
+                item = _item(where, record, columns, is_chosen=column is not None)
         except ValueError as error:
             item = RecordError(f"{where}: {error}")
         if item is not None:
@@ -170,10 +170,19 @@ def _unused_columns(
         yield RecordWarning(
             f"{where}: the column 'input_ids' was chosen, so 'labels' is not used. Choose none to use it."
         )
+    elif column is None and columns[0] != "input_ids":
+        for name in REASONING_FIELDS:
+            if record.get(name):
+                yield RecordWarning(
+                    f"{where}: the column {name!r} is not used. To learn it, put it in the answer, or in a field of "
+                    "that name in the assistant's message."
+                )
+        if str(record.get("label")) in ("0", "1"):
+            yield RecordWarning(f"{where}: 'label' is not used. If 0 marks an answer to avoid, remove those records.")
 
 
 def _refuse_preferences(record: Mapping[str, Any]) -> None:
-    found = [name for name in _PREFERENCES if record.get(name) not in (None, "")]
+    found = [name for name in _PREFERENCES if record.get(name) not in (None, "", True, False)]
     # Some sets repeat the chosen conversation as `messages`, for just this use.
     if found and not (record.get("messages") and record["messages"] == record.get("chosen")):
         raise ValueError(
@@ -191,18 +200,19 @@ def _refuse_bad_answer(record: Mapping[str, Any]) -> None:
             )
 
 
-def _item(where: str, record: Mapping[str, Any], columns: tuple[str, ...]) -> Item | None:
+def _item(where: str, record: Mapping[str, Any], columns: tuple[str, ...], *, is_chosen: bool) -> Item | None:
     name, value = columns[0], record[columns[0]]
     if columns == ("prompt", "completion"):
         return _completion(where, record)
     if columns == _ALPACA:
         return _conversation(where, alpaca_messages(record), record)
     if name == "input_ids":
-        return _tokenised(where, record, columns)
+        has_labels = not is_chosen and len(columns) == 1 and record.get("labels") not in (None, "")
+        return _tokenised(where, record, (name, "labels") if has_labels else columns)
     if isinstance(value, list) and value and type(value[0]) is int:
         return Tokens(where, [_ids(name, value)])
     is_chat = isinstance(value, list) and value and isinstance(value[0], Mapping)
-    if is_chat or name == "messages" or (name in _SHAREGPT and isinstance(from_json(value), list)):
+    if is_chat or name == "messages" or (name != "text" and (not is_chosen or spells_messages(value))):
         return _conversation(where, as_list(repr(name), value), record)
     text = as_text(repr(name), value)
     return Text(where, [text]) if text.strip() else None
@@ -218,7 +228,7 @@ def _completion(where: str, record: Mapping[str, Any]) -> Completion | Conversat
     _refuse_bad_answer(record)
     item = Completion(where, as_text("'prompt'", prompt), as_text("'completion'", completion))
     for name in _CONTEXT:
-        if record.get(name) and not (isinstance(record[name], str) and record[name] in prompt):
+        if from_json(record.get(name)) and not (isinstance(record[name], str) and record[name] in prompt):
             raise ValueError(
                 f"a 'prompt' that is plain text goes through no chat template, so {name!r} would be dropped. "
                 f"Write the prompt as a list of messages, or remove {name!r}."

@@ -1,9 +1,12 @@
 """Checks the values in a record's fields. Errors name the field, and the caller adds the file and the line."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
+
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def as_text(what: str, value: object) -> str:
@@ -35,3 +38,8 @@ def as_object(what: str, value: object) -> dict[str, Any]:
     if not isinstance(parsed := from_json(value), Mapping):
         raise ValueError(f"{what} holds {reprlib.repr(value)}, but must be an object, or one written as JSON.")
     return dict(parsed)
+
+
+def spells_messages(value: object) -> bool:
+    """Whether a string starts as a list of messages does, in JSON or as Python prints one."""
+    return isinstance(value, str) and _MESSAGES.match(value) is not None

@@ -40,11 +40,14 @@ def is_claim(name: str) -> bool:
 class Claim:
     """Holds `folder` within a `with` block. Entering raises ValueError if a live process holds it.
 
-    `notify` is told when entering has to wait. Call `require` before each change, or give it to a `Folder`.
+    `notify` is told when entering has to wait, and `meanwhile` is then called about once a second. Call `require`
+    before each change, or give it to a `Folder`.
     """
 
-    def __init__(self, folder: Folder, notify: Callable[[str], object]) -> None:
-        self._folder, self._notify = folder, notify
+    def __init__(
+        self, folder: Folder, notify: Callable[[str], object], meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        self._folder, self._notify, self._meanwhile = folder, notify, meanwhile
         self.name = f"claim-{new_writer()}"
         self._is_held, self._loss = False, ""
         self._renewed, self._writes = 0.0, 0
@@ -105,6 +108,8 @@ class Claim:
                 return
             if sum(self._still_stands(name, seen) for name in rivals):
                 time.sleep(EXPIRY_SECONDS / _LOOKS)
+                if not self._is_held:
+                    self._meanwhile()
 
     def _still_stands(self, name: str, seen: dict[str, _Sighting]) -> bool:
         """Looks at a rival's claim, and removes it if it is dead."""

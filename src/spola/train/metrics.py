@@ -5,13 +5,22 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from spola.storage import Folder
 
 NAME, EXCHANGE = "metrics.jsonl", "exchange.jsonl"
 
 _AS_WRITTEN = re.compile(rb'\{"step": (\d{1,19}),')  # Spares parsing a long run's every line.
+
+
+class _Survey(NamedTuple):
+    """Where the last line up to some step ends, and its step. Before it: unreadable lines, and missing steps."""
+
+    end: int
+    last_step: int
+    unreadable: list[int]
+    gaps: list[range]
 
 
 class StepLog:
@@ -24,10 +33,12 @@ class StepLog:
     def __init__(self, folder: Folder, name: str, step: int, due: int | None, notify: Callable[[str], object]) -> None:
         self._folder, self._name = folder, name
         address, size = folder.address(name), folder.size(name) if folder.has(name) else 0
-        end, self.last_step, unreadable = _survey(folder, name, step) if size else (0, 0, [])
+        end, self.last_step, unreadable, gaps = _survey(folder, name, step) if size else _Survey(0, 0, [], [])
         if unreadable:
             more = f", nor are {len(unreadable) - 1:,} more" if len(unreadable) > 1 else ""
             notify(f"Line {unreadable[0]} of {address} is not a step's line{more}. Mend or delete it.")
+        elif gaps and name == NAME:
+            notify(f"{address} has no sound line for {sum(map(len, gaps)):,} of its steps, from step {gaps[0][0]} on.")
         if due is not None and self.last_step < due:
             kept = f" What it had after that is in {self._set_aside(end, size)}." if end < size else ""
             notify(f"{address} should reach step {due}, but is sound only up to step {self.last_step}.{kept}")
@@ -80,20 +91,21 @@ def read_lines(folder: Folder, name: str) -> Iterator[bytearray]:
         yield rest
 
 
-def _survey(folder: Folder, name: str, step: int) -> tuple[int, int, list[int]]:
-    """Where the last line up to `step` ends, its step, and the numbers of the unreadable lines before it."""
+def _survey(folder: Folder, name: str, step: int) -> _Survey:
     offset = end = last = previous = last_number = 0
-    unreadable = []
+    unreadable, gaps = [], []
     for number, line in enumerate(read_lines(folder, name), 1):
         offset += len(line)
         if (found := _step_of(line)) is not None:
             # A later line whose step has been changed to an earlier one must not keep the lines before it.
             if last < found <= step and (found > previous or found == number):
+                if found > last + 1:
+                    gaps.append(range(last + 1, found))
                 end, last, last_number = offset, found, number
             previous = found
         elif line.strip():
             unreadable.append(number)
-    return end, last, [number for number in unreadable if number < last_number]
+    return _Survey(end, last, [number for number in unreadable if number < last_number], gaps)
 
 
 def _step_of(line: bytearray) -> int | None:

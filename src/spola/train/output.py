@@ -6,7 +6,7 @@ import fcntl
 import hashlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from spola.checkpoint import export_model
@@ -48,21 +48,31 @@ class Output:
         """Keeps a second run out, and makes sure that every rank can write here. Collective."""
         team = Team(None)
         with contextlib.ExitStack() as stack:
-            with team.together() as claims, self._explaining():
-                if team.rank == 0:
-                    stack.enter_context(self._locked())
-                    claim = stack.enter_context(Claim(self.folder, say))
-                    self.folder = Folder(self.name, claim.require)
-                    self.folder.remove_partials(_is_ours)
-                    for name in filter(_is_trial, self.folder.names()):
-                        self.folder.remove(name)
-                    claims.append(claim.name)
+            claim, failure = None, None
+            if team.rank == 0:
+                try:
+                    with self._explaining():  # The others hear that it still waits, and so do not time out.
+                        claim = self._claim(stack, meanwhile=lambda: team.share(None))
+                except ValueError as error:
+                    failure = error
+            while (claim := team.share(claim, failure)[0]) is None:
+                pass
             with team.together(), self._explaining():
-                if not self.folder.has(claims[0]):
+                if not self.folder.has(claim):
                     raise ValueError(f"--out {self.name} is not the folder that rank 0 has. Give one that all share.")
                 self.folder.touch(trial := f"{_TRIAL}{team.rank}")
                 self.folder.remove(trial)
             yield
+
+    def _claim(self, stack: contextlib.ExitStack, meanwhile: Callable[[], object]) -> str:
+        """Gives the name of the claim's file, after clearing away what killed runs have left."""
+        stack.enter_context(self._locked())
+        claim = stack.enter_context(Claim(self.folder, say, meanwhile))
+        self.folder = Folder(self.name, claim.require)
+        self.folder.remove_partials(_is_ours)
+        for name in filter(_is_trial, self.folder.names()):
+            self.folder.remove(name)
+        return claim.name
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

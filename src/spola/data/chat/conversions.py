@@ -80,7 +80,7 @@ def _full_tools(conversation: Conversation) -> Conversation:
             tool = {"type": "function"} | wrapped(tool)
             function = dict(function_of(tool))
             function.setdefault("description", "")
-            function.setdefault("parameters", {"type": "object", "properties": {}})
+            function.setdefault("parameters", function.pop("input_schema", {"type": "object", "properties": {}}))
             tool["function"] = function
         tools.append(tool)
     return conversation._replace(tools=tools or None)

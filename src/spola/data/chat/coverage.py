@@ -52,6 +52,11 @@ def check_message(message: Message, text: str, name: str, *, is_learnt: bool) ->
         if not _is_printed(message.get(field, ""), text):
             way_out = f"Turn thinking on in the template's arguments, move it into the content, or {_OTHER_TEMPLATE}"
             raise _dropped(f"the reasoning of {name} ({field!r})", way_out)
+    for field in ("function_calls", "functions", "tools"):  # Some models' own forms.
+        entries = from_json(message.get(field)) or []
+        names = [_tool_parts(e) if isinstance(e, Mapping) else [str(e)] for e in _listed(entries)]
+        if not all(_is_printed(part, text) for parts in names for part in parts):
+            raise _dropped(f"{field!r} of {name}", f"Use 'tool_calls' and the record's 'tools', or {_OTHER_TEMPLATE}")
     for number, call in enumerate(message.get("tool_calls", ()), 1):
         function = function_of(call)
         if not all(_is_printed(part, text) for part in (function["name"], *_strings(_arguments(function)))):
@@ -123,7 +128,7 @@ def _fields_of(message: Message) -> Hashable:
 
 
 def _arguments(function: Mapping[str, object]) -> object:
-    return from_json(from_json(function.get("arguments", function.get("parameters")) or {}))
+    return from_json(from_json(function.get("arguments") or {}))
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -135,9 +140,18 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _tool_parts(tool: Message) -> list[str]:
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _tool_parts(tool: Mapping[str, object]) -> list[str]:
+    """Its name, its description, and the names of its parameters."""
     function = function_of(tool)
-    return [function[key] for key in ("name", "description") if isinstance(function.get(key), str)]
+    parts = [function[key] for key in ("name", "description") if isinstance(function.get(key), str)]
+    match function.get("parameters") or function.get("input_schema"):
+        case {"properties": dict(properties)}:
+            parts += properties
+    return parts
 
 
 def _document_parts(document: Message) -> list[str]:

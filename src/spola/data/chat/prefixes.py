@@ -27,16 +27,17 @@ class Prefixes:
         self._messages = [template.adapt(message) for message in conversation.messages]
         self._head = self._cut = conversation.answers[0]  # The messages from the head up to the cut are left out.
         self._abridges = abridges and len(self._messages) > _SHORT
-        # A later system message may change how all that follows is printed.
-        self._abridges &= not any(m["role"] in ("system", "developer") for m in self._messages[self._head :])
         self._abridged_start = self._true_start = ""
         self._cuts_turn = False
         self._latest = (0, "", "")
 
     def around(self, place: int) -> tuple[str, str]:
         """The prompt for the answer at `place`, and the text of the conversation if it ended with that answer."""
-        if self._cuts_turn and not all(map(_is_tool_use, self._messages[self._latest[0] : place + 1])):
-            self.verify()  # Templates rewrite a turn when it ends.
+        since = self._messages[self._latest[0] : place + 1]
+        # Templates rewrite a turn when it ends, and a system message may change how all others are printed.
+        ends_turn = self._cuts_turn and not all(map(_is_tool_use, since))
+        if ends_turn or any(message["role"] in ("system", "developer") for message in since):
+            self.verify()
             self._cut, self._cuts_turn = self._head, False
         prompt, whole = self._text(place, True), self._text(place + 1, False)
         self._latest = (place, prompt, whole)

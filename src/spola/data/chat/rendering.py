@@ -151,11 +151,13 @@ def _with_arguments(conversation: Conversation, defaults: Mapping[str, Any]) -> 
 
 def _without_end_marks(conversation: Conversation, mark: Any) -> Conversation:
     """An answer that was saved with its end mark does not get a second."""
-    messages = conversation.messages
-    if not mark or not any(m["role"] == "assistant" and m["content"].endswith(mark) for m in messages):
-        return conversation
-    messages = [m | {"content": m["content"].removesuffix(mark)} if m["role"] == "assistant" else m for m in messages]
-    return conversation._replace(messages=messages)
+
+    def without(message: Message) -> Message:
+        if message["role"] == "assistant" and (content := message["content"].rstrip()).endswith(mark):
+            return message | {"content": content.removesuffix(mark)}
+        return message
+
+    return conversation._replace(messages=list(map(without, conversation.messages))) if mark else conversation
 
 
 def _prompt(template: Template, conversation: Conversation, first: int) -> str:

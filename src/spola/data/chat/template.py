@@ -62,9 +62,12 @@ class Template:
         answer = answer.removesuffix(self._standing_prompt)
         if self._next_mark:
             return answer + (self._next_mark_after_calls if calls_tools else self._next_mark)
-        if (stripped := answer.rstrip()).endswith(self.stops):
+        end_token = str(self._variables.get("eos_token", ""))
+        # If the template ends nothing itself, a special token at an answer's end is one of the answer's words.
+        stops = self.stops if self.end_mark or calls_tools or not end_token else end_token
+        if (stripped := answer.rstrip()).endswith(stops):
             return stripped  # The model never writes the line break after the mark that it stops at.
-        return answer + str(self._variables.get("eos_token", ""))
+        return answer + end_token
 
     @cached_property
     def stops(self) -> tuple[str, ...]:
@@ -99,8 +102,6 @@ class Template:
 
     def _with_arguments(self, call: Message) -> Message:
         function = dict(function_of(call))
-        if "arguments" not in function and "parameters" in function:
-            function["arguments"] = function.pop("parameters")
         arguments = from_json(from_json(function.get("arguments") or {}))  # Some sets have encoded them twice.
         if isinstance(arguments, str):
             if not self._takes_text_arguments:

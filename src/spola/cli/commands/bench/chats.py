@@ -1,6 +1,6 @@
 """Time the preparation of a file of chats, beside TRL's SFTTrainer and the tokenizer alone.
 
-Spola renders, checks, labels, packs and writes its cache. SFTTrainer loads and tokenises, with no labels and no packing.
+Spola renders, checks, labels, packs and writes its cache. SFTTrainer loads and tokenises, with no labels or packing.
 `speedup` is over its better set-up, and `extra` is the peak memory that the preparation adds. It needs the bench extra.
 """
 
