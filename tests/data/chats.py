@@ -49,9 +49,11 @@ def real_tokenizer(name):
 
 def marked(samples, tokenizer):
     """The text of each sample, with what is labelled in « and »."""
-    batch, texts = samples.batch(range(len(samples))), []
-    for tokens, labels, positions in zip(*(rows.tolist() for rows in vars(batch).values()), strict=True):
-        runs = itertools.groupby(range(sum(at >= 0 for at in positions)), lambda at: labels[at] >= 0)  # noqa: B023
-        parts = [(is_labelled, tokenizer.decode([tokens[at] for at in run])) for is_labelled, run in runs]
+    texts = []
+    for number in range(len(samples)):
+        batch = samples.batch([number])
+        tokens, labels = (rows[batch.positions >= 0].tolist() for rows in (batch.tokens, batch.labels))
+        runs = itertools.groupby(zip(tokens, labels, strict=True), lambda pair: pair[1] >= 0)
+        parts = [(is_labelled, tokenizer.decode([token for token, _ in run])) for is_labelled, run in runs]
         texts.append("".join(f"«{text}»" if is_labelled else text for is_labelled, text in parts))
     return texts

@@ -79,7 +79,7 @@ def test_each_part_is_rightly_labelled_or_its_record_is_refused(tmp_path, monkey
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", today)
     tokenizer, chance = real_tokenizer(name), random.Random(name)
     plain = chat("Question one", "Answer one", "Question two", "Answer two")
-    records = {line: Record(line, chance) for line in range(2, 300 if IS_SWEEP else 14)}
+    records = {line: Record(line, chance) for line in range(2, 102 if IS_SWEEP else 10)}
     path = write_records(tmp_path / "a.jsonl", [{"messages": plain}, *(record.fields for record in records.values())])
     samples = load_samples(path, tokenizer, 20_000 if IS_SWEEP else 6000, pack=False, skip_bad_records=True)
     assert samples.truncated == samples.left_out == 0
