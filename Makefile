@@ -8,13 +8,16 @@ FLAGS := -std=c++20 -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthread
 STRICT := $(FLAGS) tests/native/stress.cpp
 PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp csrc/decode.cpp csrc/experts.cpp
 
-.PHONY: run test lint format docs install bench dist test-package test-kills test-torch-suite test-templates test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
+.PHONY: run test test-long lint format docs install bench dist test-package test-kills test-torch-suite test-templates test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
 
 run: install  ## Train a small MoE on two ranks
 	$(PY) -m spola train
 
 test: install
-	$(PY) -m pytest --numprocesses 2 --dist worksteal
+	$(PY) -m pytest --numprocesses 2 --dist worksteal -m "not long"
+
+test-long: install  ## The rest of the suite: four ranks or more, Triton's interpreter on several, and the slowest tests
+	$(PY) -m pytest --numprocesses 2 --dist worksteal -m long
 
 dist: install  ## An sdist, and a wheel that is built from it, in dist/
 	rm -rf dist

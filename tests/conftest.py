@@ -3,7 +3,8 @@
     @pytest.mark.ranks(2, 3)                          # on two ranks and on three, over Gloo
     @pytest.mark.ranks("aab", backend="spola")        # on three ranks, of which the last stands for another host
 
-Marks stack. The test's parameters and fixtures, such as `tmp_path`, are passed to the ranks.
+Marks stack. The test's parameters and fixtures, such as `tmp_path`, are passed to the ranks. A test on four ranks or more is
+marked `long`.
 """
 
 import inspect
@@ -50,7 +51,12 @@ def pytest_generate_tests(metafunc):
         for layout in mark.args
     ]
     if groups:
-        metafunc.parametrize("_group", groups, ids=[f"{backend}-{layout}" for layout, backend in groups], indirect=True)
+        metafunc.parametrize("_group", [_as_parameter(*group) for group in groups], indirect=True)
+
+
+def _as_parameter(layout, backend):
+    size = layout if isinstance(layout, int) else len(layout)
+    return pytest.param((layout, backend), id=f"{backend}-{layout}", marks=[pytest.mark.long] * (size >= 4))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -240,6 +240,7 @@ def kill_at_each_moment(folder):
     return reached
 
 
+@pytest.mark.long
 def test_sigkill_before_each_change_to_the_disk_loses_only_the_save_in_flight(tmp_path):
     with Ranks(1, backend=None) as ranks:  # A process with no threads, which may fork.
         [reached] = ranks.run(kill_at_each_moment, tmp_path)
@@ -251,6 +252,7 @@ def run_for_ever(folder):
     run(folder, 10**6, "experts", keep=1, notify=len)
 
 
+@pytest.mark.long
 def test_sigkill_of_either_rank_at_seeded_moments_loses_only_the_save_in_flight(tmp_path):
     draw, reached = random.Random(0), 0
     for _ in range(6):

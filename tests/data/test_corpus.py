@@ -216,6 +216,7 @@ def test_transformers_loads_the_byte_tokenizer(tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.long
 def test_ranks_that_ask_at_once_tokenise_once(tmp_path):
     if dist.get_rank() == 0:
         write(tmp_path / "a.jsonl", jsonl() * 2000)

@@ -128,6 +128,7 @@ def test_a_tokenizer_without_an_end_token_is_said_aloud(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [lambda data: bytes(len(data)), lambda data: flipped(data, len(data) // 2)])
+@pytest.mark.long
 def test_any_damaged_file_of_the_cache_is_built_again(tmp_path, damage):
     documents = write(tmp_path / "a.jsonl", jsonl() * 150)
     examples = write_records(tmp_path / "b.jsonl", [{"messages": chat("a" * n, "b")} for n in range(1, 30)])

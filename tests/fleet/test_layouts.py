@@ -25,6 +25,7 @@ def check(kind, **layout):
 
 
 @pytest.mark.ranks(1, 2, 3, 4, backend="spola")
+@pytest.mark.long
 def test_every_mesh_trains_a_users_moe_as_one_process():
     for number, layout in enumerate(layouts(dist.get_world_size())):
         stage = {"stage": 1 + number % 3} if layout["sharding"] > 1 else {}

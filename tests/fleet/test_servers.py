@@ -346,6 +346,7 @@ def train_until_killed(victim, ports, hosts):
     ("victim", "hosts", "message"),
     [(3, "aaaa", "Server 1 died"), (2, "abcd", "Server 0 died"), (1, "aabb", "(Worker|Rank) 1 died")],
 )
+@pytest.mark.long
 def test_a_dead_server_or_worker_is_an_error_on_all_others_within_seconds(ports, victim, hosts, message):
     with Ranks(4, None) as ranks:
         ranks.start(train_until_killed, victim, ports, hosts)

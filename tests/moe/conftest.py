@@ -26,6 +26,10 @@ def is_wanted(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if item.path.parent != Path(__file__).parent or is_wanted(item)]
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "triton" in params.get("way", ()) and (params.get("_group") or (1,))[0] != 1:
+            item.add_marker(pytest.mark.long)
     for item in items if ON_GPU else []:
         if hasattr(item, "callspec") and item.callspec.params.get("_group") == (1, "gloo"):
             item.callspec.params["_group"] = (1, "nccl")

@@ -112,6 +112,7 @@ dist.barrier()
 """
 
 
+@pytest.mark.long
 def test_a_process_can_exit_while_a_call_is_under_way(tmp_path):
     ended = subprocess.run([sys.executable, "-c", LEAVING, tmp_path / "store"], capture_output=True, text=True)
     assert ended.returncode == 3

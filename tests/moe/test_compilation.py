@@ -12,7 +12,7 @@ import pytest
 
 import spola.moe.kernels
 
-pytestmark = pytest.mark.parametrize("architecture", [80, 90], ids="triton-sm_{}".format)
+pytestmark = [pytest.mark.long, pytest.mark.parametrize("architecture", [80, 90], ids="triton-sm_{}".format)]
 EVERY_CASE = bool(os.environ.get("SPOLA_TEST_ALL_KERNELS"))
 
 

@@ -70,6 +70,7 @@ def test_without_a_process_group_it_is_a_group_of_one(way):
         pytest.param([20_000], 2, 3, 5, id="more slots than the buffers hold"),
     ],
 )
+@pytest.mark.long
 def test_extreme_shapes(way, tokens, hidden, slots, experts):
     check_round_trip(make(experts, way), batches(tokens, hidden, slots, experts))
 

@@ -78,6 +78,7 @@ def run(threads, moves, world, scratch_bytes=SCRATCH_BYTES, dtype=torch.float64,
 
 
 @pytest.mark.parametrize("partial", [False, True])
+@pytest.mark.long
 def test_random_moves_give_the_slices_of_a_known_tensor_and_move_what_the_plan_says(threads, partial):
     random = Random(partial)
     for _ in range(600):

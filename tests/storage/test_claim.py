@@ -81,6 +81,7 @@ def test_a_killed_holder_is_waited_for_only_on_another_host(root, start, host):
 
 
 @pytest.mark.parametrize("is_usurped", [True, False])
+@pytest.mark.long
 def test_a_holder_that_stood_still_writes_again_only_if_nobody_came(root, start, is_usurped):
     process, pipe = holder(start, root, "other")
     os.kill(process.pid, signal.SIGSTOP)

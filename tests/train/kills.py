@@ -13,6 +13,7 @@ import logging
 import os
 import random
 import signal
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -100,9 +101,9 @@ def start(runs, log):
     """The command as a process of its own, which prints to the file `log`."""
 
     def command():
-        with log.open("a") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
+        sys.stdout = sys.stderr = log.open("a", buffering=1)  # Under pytest they are not descriptors 1 and 2.
+        for descriptor in (1, 2):
+            os.dup2(sys.stderr.fileno(), descriptor)
         main(runs.words())
 
     process = get_context("fork").Process(target=command)

@@ -37,6 +37,7 @@ def cut(path):
 
 
 @pytest.mark.parametrize("storage", ["s3", "flock on each node", "no flock"])
+@pytest.mark.long
 def test_a_run_from_another_host_is_refused(runs, unbroken, before_step, monkeypatch, endpoint, storage):
     def flock(*_):
         if storage == "no flock":
@@ -146,6 +147,7 @@ def test_so_is_a_damaged_adapter_but_an_edited_file_stays(inputs, tmp_path, capf
         ("exchange", lambda text: text[:-9], "should reach step 8", []),
     ],
 )
+@pytest.mark.long
 def test_a_damaged_log_is_named_and_the_run_goes_on(finished, capfd, name, change, message, steps):
     path = finished.out / f"{name}.jsonl"
     path.write_bytes(change(path.read_bytes()))
@@ -164,6 +166,7 @@ def test_a_changed_line_in_the_middle_is_named_and_kept(finished, capfd):
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "exchange.jsonl"])
+@pytest.mark.long
 def test_no_flipped_bit_in_a_log_gives_the_report_a_traceback(finished, monkeypatch, name):
     monkeypatch.setattr("spola.train.report.get_plotlyjs", str)
     monkeypatch.setattr("spola.train.report._section", lambda *_, **__: "")
@@ -185,6 +188,7 @@ def test_the_report_says_that_steps_are_missing(tmp_path, capfd):
     assert "metrics.jsonl has no line for 2 of the run's steps" in capfd.readouterr().err
 
 
+@pytest.mark.long
 def test_killed_runs_end_like_unbroken_ones(tmp_path, endpoint):
     hits, runs = sweep(tmp_path, endpoint, kills=4, only=["LoRA"])
     assert hits.total() == 4

@@ -32,6 +32,7 @@ def kill_soon(runs, chance, seconds_a_step):
     wait_until(lambda: not any(map(is_running, ranks)))
 
 
+@pytest.mark.long
 def test_sigkill_at_any_moment_loses_only_the_steps_since_the_last_checkpoint(inputs, tmp_path, capfd):
     whole, killed = (Runs(inputs, tmp_path / name, steps=24, save_every=1, keep=2) for name in ("whole", "killed"))
     whole.train()
@@ -51,6 +52,7 @@ def test_sigkill_at_any_moment_loses_only_the_steps_since_the_last_checkpoint(in
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.long
 def test_a_full_disk_on_one_rank_stops_the_run_and_spoils_nothing(runs, unbroken, before_step, rank):
     def fill_disk(trainer):
         if trainer.mesh.rank == rank:
@@ -79,6 +81,7 @@ def hold(runs, before_step, nth):
 @pytest.mark.parametrize(
     ("number", "whom"), [(signal.SIGTERM, slice(0, 1)), (signal.SIGTERM, slice(2, 3)), (signal.SIGINT, slice(0, 3))]
 )
+@pytest.mark.long
 def test_on_a_signal_the_ranks_agree_on_a_last_step_and_save_it(runs, unbroken, before_step, capfd, number, whom):
     """The signal reaches the command, one rank alone, or all of them as Ctrl-C does."""
     process, release = hold(runs, before_step, 3)
@@ -182,6 +185,7 @@ def under_torchrun(words, folder, restarts):
     return process.exitcode
 
 
+@pytest.mark.long
 def test_under_torchrun_a_job_that_loses_a_rank_goes_on_by_itself(runs, unbroken, before_step, tmp_path, capfd):
     def die_once(trainer):
         if trainer.mesh.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -50,6 +50,7 @@ def test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(alone, tmp_path):
     alone.elsewhere(tmp_path).train(stop_after=3).train().assert_same_as(alone)
 
 
+@pytest.mark.long
 def test_other_layouts_take_the_same_steps_and_evaluate_each_sample_once(alone, tmp_path):
     moved = alone.elsewhere(tmp_path)
     moved.train(ranks=4, expert_parallel=2, sharding=2, tensor_parallel=2, recompute=True, stop_after=2)

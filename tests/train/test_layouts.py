@@ -34,6 +34,7 @@ hybrid_configs { dp_degree: 1 sharding_degree: 2 mp_degree: 2 ep_degree: 2 }
 """
 
 
+@pytest.mark.long
 def test_a_run_goes_on_across_all_layouts_with_the_steps_of_one_rank(inputs, tmp_path, capfd):
     (tmp_path / "strategy").write_text(STRATEGY)
     alone = Runs(inputs, tmp_path / "alone", model=inputs / "plain", from_scratch=None, steps=4, weight_decay=0.1)
@@ -97,6 +98,7 @@ def check(runs, capfd, **flags):
     return {record["name"]: record for record in json.loads(capfd.readouterr().out)["records"]}
 
 
+@pytest.mark.long
 def test_check_passes_a_sound_layout_and_lists_every_gradient(runs, inputs, capfd):
     records = check(runs, capfd, ranks=4, sharding=2, tensor_parallel=2, expert_parallel=2, recompute=True)
     names = [name for name, _ in new_model(tiny_config(), Mesh(), seed=0).named_parameters()]

@@ -60,6 +60,7 @@ def test_a_longer_run_replaces_the_model(finished, unbroken):
     assert not torch.equal(finished.weights()["lm_head.weight"], unbroken.weights()["lm_head.weight"])
 
 
+@pytest.mark.long
 def test_milestones_outlive_retention_and_a_run_can_go_back_to_one(runs, unbroken):
     runs.flags |= {"save_every": 2, "keep": 2, "milestones": 3}
     runs.train(stop_after=3).train(lr=0.5)
@@ -119,6 +120,7 @@ def test_moved_inputs_are_not_changed_inputs(finished, inputs, tmp_path, capfd):
     assert "already finished" in capfd.readouterr().out
 
 
+@pytest.mark.long
 def test_out_may_be_a_storage_url(inputs, unbroken, endpoint):
     runs = Runs(inputs, "s3://bucket/train", save_every=4)
     with s3(endpoint):

@@ -74,6 +74,7 @@ def added(inputs, tmp_path):
         ("granitemoe", 2, {"sharding": 2}),
     ],
 )
+@pytest.mark.long
 def test_added_tokens_get_rows_that_train_alike_on_any_layout(inputs, tmp_path, added, architecture, lora, layout):
     base = save_model(tmp_path / "base", byte_tokenizer(), architecture)
     alone = Runs(inputs, tmp_path / "alone", model=base, lora=lora, optimizer="sgd", lr=0.3, **added).train(ranks=1)

@@ -68,7 +68,7 @@ def _trl(processes: int | None, tokenizer: Any, path: Path, cache: str) -> _Prep
     warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.AutoConfig.for_model("llama", **sizes))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **sizes))
     options = SFTConfig(cache, max_length=_SEQ_LEN, dataset_num_proc=processes, use_cpu=True, bf16=False, report_to=[])
 
     def prepare() -> int:
