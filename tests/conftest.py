@@ -3,8 +3,8 @@
     @pytest.mark.ranks(2, 3)                          # on two ranks and on three, over Gloo
     @pytest.mark.ranks("aab", backend="spola")        # on three ranks, of which the last stands for another host
 
-Marks stack. The test's parameters and fixtures, such as `tmp_path`, are passed to the ranks. A test on four ranks or more is
-marked `long`.
+Marks stack. The test's parameters and fixtures, such as `tmp_path`, are passed to the ranks. A test on four ranks or
+more is marked `long`.
 """
 
 import inspect
