@@ -16,6 +16,16 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 needs_meetings = pytest.mark.skipif(ON_GPU, reason="Among GPUs only dispatch waits for the other ranks.")
 
 
+def pack_as_larger_groups_do(exchange, batch, **options):
+    """Has a group of one send its rows to itself, so one GPU can show what NCCL does. A test on CPUs checks this."""
+    exchange.dispatch(batch.x, batch.ids, **options)
+    for transport in exchange._transports.values():
+        assert transport._alone
+        assert transport.meets
+        transport._alone = transport.meets = False
+    exchange.dispatch(batch.x, batch.ids, **options)
+
+
 def there(value):
     if isinstance(value, spola.Quant):
         return dataclasses.replace(value, smooth=there(value.smooth))

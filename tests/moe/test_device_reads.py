@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import spola
 from spola.moe.grouped import grouped_linear
 from spola.moe.transports import meetings
+from tests.moe.devices import pack_as_larger_groups_do
 from tests.moe.oracle import Batch, apply_experts, batches, layer, make, place, same_bits
 
 WAY = ("collective", "triton")
@@ -66,6 +67,17 @@ def test_the_count_sees_each_kind_of_wait():
         with waits() as seen:
             call()
         assert seen, call
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("capacity", [None, 64])
+def test_the_gpu_tests_can_make_one_rank_use_its_groups_all_to_all(capacity):
+    (ours,), exchange = batches([9], 32, 3, 4), spola.Exchange(4, transport="collective")
+    pack_as_larger_groups_do(exchange, ours, capacity=capacity)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sends:
+        routed = exchange.dispatch(ours.x, ours.ids, capacity=capacity)
+        assert_close(exchange.combine(routed.rows, routed), ours.x * (ours.ids >= 0).sum(1, keepdim=True))
+    assert sends.call_count == (3 if capacity else 4)
 
 
 def as_among_gpus():

@@ -13,19 +13,12 @@ import spola
 from spola.bench.exchange_gpu import captured
 from spola.launch import choose_devices, launch
 from spola.moe.grouped import grouped_linear
+from tests.moe.devices import pack_as_larger_groups_do
 from tests.moe.oracle import Batch, batches, layer, place, same_bits
 
 
 def on_gpu(batch):
     return Batch(batch.x.cuda(), batch.ids.cuda(), batch.weights.cuda())
-
-
-def through_nccl(exchange, batch, **options):
-    """Has a group of one pack its rows and send them to itself, as larger groups do."""
-    exchange.dispatch(batch.x, batch.ids, **options)
-    for transport in exchange._transports.values():
-        transport._alone = transport.meets = False
-    exchange.dispatch(batch.x, batch.ids, **options)
 
 
 def forward(exchange, batch, matrices, **options):
@@ -76,7 +69,7 @@ def test_a_layer_synchronises_once_in_dispatch_and_never_with_a_capacity(packed,
     (ours,), exchange = batches([9], 32, 3, 4), spola.Exchange(4)
     theirs, matrices = on_gpu(ours), as_the_oracles_experts(exchange, 32).requires_grad_()
     if packed:
-        through_nccl(exchange, theirs, capacity=capacity)
+        pack_as_larger_groups_do(exchange, theirs, capacity=capacity)
     leaves = [theirs.x.requires_grad_(), theirs.weights.requires_grad_()]
     forward(exchange, theirs, matrices, capacity=capacity).sum().backward()
     with synchronisations() as count:
@@ -93,7 +86,7 @@ def check_graph(packed=False):
     static, matrices = on_gpu(batches([4], 32, 2, 4)[rank]), as_the_oracles_experts(exchange, 32)
     capacity = 8 * place()[1]
     if packed:
-        through_nccl(exchange, static, capacity=capacity)
+        pack_as_larger_groups_do(exchange, static, capacity=capacity)
     with torch.no_grad():
         replay = captured(lambda: forward(exchange, static, matrices, capacity=capacity))
     for seed in (1, 2):

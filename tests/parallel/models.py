@@ -3,6 +3,9 @@
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
 
+from spola.parallel import loading
+from spola.parallel.mesh import Mesh, make_mesh
+
 _COMMON = {
     "vocab_size": 256,
     "hidden_size": 16,
@@ -42,6 +45,15 @@ ARCHITECTURES = {
 
 def tiny_config(architecture="qwen3_moe", **changes):
     return AutoConfig.for_model(architecture, **{**_COMMON, **ARCHITECTURES[architecture], **changes})
+
+
+def drawn(config, seed=0, *, whole=False, expert_parallel=None):
+    """A new model whose experts are spread over the ranks, or that this process has `whole`."""
+    return loading.new_model(config, Mesh() if whole else make_mesh(expert_parallel), seed=seed)
+
+
+def loaded(folder, config, *, whole=False, expert_parallel=None):
+    return loading.load_model(str(folder), config, Mesh() if whole else make_mesh(expert_parallel))
 
 
 def own_part(tensor, whole):

@@ -8,9 +8,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from spola.parallel.loading import load_model, new_model, weights_fingerprint
-from spola.parallel.mesh import Mesh, make_mesh
-from tests.parallel.models import ARCHITECTURES, own_part, tiny_config
+from spola.parallel.loading import weights_fingerprint
+from tests.parallel.models import ARCHITECTURES, drawn, loaded, own_part, tiny_config
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +35,8 @@ def assert_holds_its_part(model, whole):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("expert_parallel", [2, 4])
 def test_each_rank_loads_its_own_experts(saved, expert_parallel):
-    mesh = make_mesh(expert_parallel)
     for architecture in ARCHITECTURES:
-        model = load_model(str(saved / architecture), tiny_config(architecture), mesh)
+        model = loaded(saved / architecture, tiny_config(architecture), expert_parallel=expert_parallel)
         assert_holds_its_part(model, AutoModelForCausalLM.from_pretrained(saved / architecture))
         placements = {parameter.placements for parameter in model.parameters() if isinstance(parameter, DTensor)}
         assert placements == {(Shard(0),) if expert_parallel == 4 else (Replicate(), Shard(0))}
@@ -46,18 +44,17 @@ def test_each_rank_loads_its_own_experts(saved, expert_parallel):
 
 @pytest.mark.ranks(3)
 def test_new_weights_do_not_depend_on_the_layout():
-    mesh = make_mesh()
     for architecture in ARCHITECTURES:
         torch.manual_seed(dist.get_rank())
         config = tiny_config(architecture)
-        assert_holds_its_part(new_model(config, mesh, seed=5), new_model(config, Mesh(), seed=5))
+        assert_holds_its_part(drawn(config, 5), drawn(config, 5, whole=True))
 
 
 def test_new_weights_depend_on_seed_name_and_expert_alone():
     name = "model.layers.1.mlp.experts.down_proj"
-    weights = new_model(tiny_config(), Mesh(), seed=1).state_dict()
-    larger = new_model(tiny_config(num_experts=9, num_hidden_layers=3, vocab_size=300), Mesh(), seed=1).state_dict()
-    reseeded = new_model(tiny_config(), Mesh(), seed=2).state_dict()
+    weights = drawn(tiny_config(), 1, whole=True).state_dict()
+    larger = drawn(tiny_config(num_experts=9, num_hidden_layers=3, vocab_size=300), 1, whole=True).state_dict()
+    reseeded = drawn(tiny_config(), 2, whole=True).state_dict()
     assert torch.equal(larger[name][:5], weights[name])
     experts = [*weights[name], *reseeded[name], *weights[name.replace("1", "0")]]
     assert len({expert[0, 0].item() for expert in experts}) == 15
@@ -66,7 +63,7 @@ def test_new_weights_depend_on_seed_name_and_expert_alone():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_new_weights_follow_the_rules_of_the_model(architecture):
     config = tiny_config(architecture, pad_token_id=3)
-    ours, theirs = new_model(config, Mesh(), seed=0), AutoModelForCausalLM.from_config(config)
+    ours, theirs = drawn(config, whole=True), AutoModelForCausalLM.from_config(config)
     tensors = dict(ours.named_buffers()) | ours.state_dict()
     for name, expected in (dict(theirs.named_buffers()) | theirs.state_dict()).items():
         if "inv_freq" in name or len(expected.unique()) == 1:
@@ -88,9 +85,8 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.ranks(4)
 def test_no_rank_builds_all_experts():
-    mesh = make_mesh()
     with LargestTensor() as largest:
-        model = new_model(tiny_config(num_experts=64), mesh, seed=0)
+        model = drawn(tiny_config(num_experts=64))
     assert largest.elements == model.model.layers[0].mlp.experts.gate_up_proj.numel() // 4
 
 
@@ -115,7 +111,7 @@ def test_weights_that_do_not_fit_are_named(tmp_path, change, message):
     change(tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=message):
-        load_model(str(tmp_path), tiny_config(), Mesh())
+        loaded(tmp_path, tiny_config(), whole=True)
 
 
 def test_fingerprint_follows_the_weights_and_not_the_files(saved, tmp_path):
@@ -135,11 +131,11 @@ def test_fingerprint_follows_the_weights_and_not_the_files(saved, tmp_path):
 @pytest.mark.ranks(4)
 def test_expert_parallel_size_must_divide_the_ranks():
     with pytest.raises(ValueError, match="is 3, but it must divide the 4 ranks: use 1, 2, 4"):
-        make_mesh(3)
+        drawn(tiny_config(), expert_parallel=3)
 
 
 def test_loading_starts_no_threads_that_read_ahead_and_leaves_other_loaders_alone(saved, monkeypatch):
     monkeypatch.delenv("HF_DEACTIVATE_ASYNC_LOAD", raising=False)
     monkeypatch.delattr("transformers.core_model_loading.ThreadPoolExecutor")
-    load_model(str(saved / "mixtral"), tiny_config("mixtral"), Mesh())
+    loaded(saved / "mixtral", tiny_config("mixtral"), whole=True)
     assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ

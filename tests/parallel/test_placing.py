@@ -4,9 +4,8 @@ import torch.distributed as dist
 
 import spola
 from spola.parallel.experts import local_experts
-from spola.parallel.loading import new_model
-from spola.parallel.mesh import Mesh, local, make_mesh
-from tests.parallel.models import own_part, tiny_config
+from spola.parallel.mesh import local
+from tests.parallel.models import drawn, own_part, tiny_config
 
 FIRST, SECOND = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"
 TOKENS = torch.randint(256, (4, 2, 9), generator=torch.Generator().manual_seed(0))
@@ -16,8 +15,8 @@ TOKENS = torch.randint(256, (4, 2, 9), generator=torch.Generator().manual_seed(0
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
 def test_outputs_stay_the_same_wherever_the_experts_move(architecture):
     rank, config = dist.get_rank(), tiny_config(architecture)
-    model = new_model(config, make_mesh(), seed=0).eval()
-    expected = new_model(config, Mesh(), seed=0).eval()(TOKENS.flatten(0, 1), output_router_logits=True)
+    model = drawn(config).eval()
+    expected = drawn(config, whole=True).eval()(TOKENS.flatten(0, 1), output_router_logits=True)
     model(TOKENS[rank])
     loads = spola.expert_loads(model)
     for name, logits in zip((FIRST, SECOND), expected.router_logits, strict=True):
@@ -33,7 +32,7 @@ def test_outputs_stay_the_same_wherever_the_experts_move(architecture):
 
 @pytest.mark.ranks(2)
 def test_moved_model_refuses_to_train_or_save_until_it_moves_back(tmp_path):
-    model, whole = new_model(tiny_config(), make_mesh(), seed=0), new_model(tiny_config(), Mesh(), seed=0)
+    model, whole = drawn(tiny_config()), drawn(tiny_config(), whole=True)
     optimizer, weight = torch.optim.SGD(model.parameters(), lr=1, foreach=False), model.get_submodule(FIRST).down_proj
     with torch.inference_mode():
         spola.place_experts(model, [[3, 4], [0, 1, 2, 3]])
@@ -53,7 +52,7 @@ def test_moved_model_refuses_to_train_or_save_until_it_moves_back(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_bad_placement_is_refused_on_every_rank_and_moves_nothing():
-    model, rank, good = new_model(tiny_config(), make_mesh(), seed=0), dist.get_rank(), [[0, 1], [2, 3, 4]]
+    model, rank, good = drawn(tiny_config()), dist.get_rank(), [[0, 1], [2, 3, 4]]
     cases = {
         "leaves out expert 3": {FIRST: good, SECOND: [[0, 1], [2, 4]]},
         "placement": good[:: 1 - 2 * rank],

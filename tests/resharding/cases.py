@@ -1,9 +1,12 @@
 """Random layouts, and the shards that they imply, worked out with `torch.chunk` alone."""
 
+import contextlib
 import itertools
 import math
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -14,6 +17,23 @@ REDUCE = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.a
 
 def numbered(shape, dtype=torch.float64):
     return torch.arange(1, math.prod(shape) + 1, dtype=dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def messages():
+    """Lists the bytes of each message that this rank sends or receives, as its process group sees them."""
+    sizes, kind = [], type(dist.group.WORLD)
+
+    def watched(method):
+        return lambda group, tensors, *others: sizes.append(tensors[0].nbytes) or method(group, tensors, *others)
+
+    with mock.patch.multiple(kind, send=watched(kind.send), recv=watched(kind.recv)):
+        yield sizes
+
+
+def as_backend(name):
+    """Has the group say that it is of another backend, which decides the collectives that are chosen."""
+    return mock.patch.object(dist, "get_backend_config", return_value=f"cpu:{name}")
 
 
 def chunk(tensor, parts, part, dim):

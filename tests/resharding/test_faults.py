@@ -15,7 +15,7 @@ import spola
 from spola import Layout, plan_reshard, reshard, reshard_into
 from spola.resharding import agreement
 from tests.ranks import Ranks
-from tests.resharding.cases import numbered
+from tests.resharding.cases import messages, numbered
 from tests.resharding.test_reshard import LINE, mesh_of, on_four_ranks, spread, wrap
 
 ROWS, COLUMNS = Layout(LINE, [Shard(0)]), Layout(LINE, [Shard(1)])
@@ -68,7 +68,7 @@ def test_a_placement_that_does_not_fit():
 @pytest.mark.parametrize("fan_out", [16, 2])
 def test_ranks_that_disagree_on_the_plan(fan_out):
     x, mesh = spread(numbered((4, 8)), LINE, [Shard(0)]), mesh_of(LINE)
-    with mock.patch.object(agreement, "_FAN_OUT", fan_out):
+    with mock.patch.object(agreement, "FAN_OUT", fan_out):
         reshard(x, mesh, [Shard(1)])
         with refused(r"the target: rank 0 has .*Shard\(dim=1\).*, but rank 3 has .*Replicate"):
             reshard(x, mesh, unless_rank(3, [Shard(-1)], [Replicate()]))
@@ -139,8 +139,12 @@ def test_an_argument_of_the_wrong_kind_on_one_rank():
 def test_without_the_check_only_data_travels():
     whole = numbered((4, 8))
     x = spread(whole, LINE, [Shard(0)])
-    with mock.patch.object(agreement, "_digest", None):
+    with messages() as sizes:
         assert torch.equal(reshard(x, mesh_of(LINE), [Replicate()], check=False).to_local(), whole)
+    assert set(sizes) <= {whole.nbytes // 4}
+    with messages() as sizes:
+        reshard(x, mesh_of(LINE), [Replicate()])
+    assert set(sizes) - {whole.nbytes // 4}
 
 
 @on_four_ranks

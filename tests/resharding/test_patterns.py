@@ -10,10 +10,9 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 from spola import Layout, plan_reshard, reshard
 from spola.channel import pool
-from spola.resharding import call as call_module
 from spola.resharding.patterns import recognise
 from spola.resharding.route import find_route
-from tests.resharding.cases import Case, numbered, random_case, random_mesh, random_shape
+from tests.resharding.cases import Case, as_backend, messages, numbered, random_case, random_mesh, random_shape
 from tests.resharding.test_reshard import GRID, LINE, MESHES, from_all, mesh_of, on_two_hosts, spread, wrap
 
 on_spola = pytest.mark.ranks(4, backend="spola")
@@ -46,11 +45,9 @@ def test_a_collective_stands_in_where_it_suits(name, old, new):
     for ranks, before, after in ((LINE, [], []), (GRID, [Shard(0)], []), (GRID, [], [Shard(2)])):
         moves.append((shape, ranks, *(Case(ranks, [*before, placement, *after]) for placement in (old, new))))
         assert name in plan_reshard(shape, moves[-1][2].layout, moves[-1][3].layout).patterns
-    with (
-        mock.patch.object(call_module, "backend_of", return_value="nccl" if name == "all_gather" else "spola"),
-        mock.patch.object(call_module, "execute", None),
-    ):
-        assert_moves(moves)
+    with as_backend("nccl" if name == "all_gather" else "spola"), messages() as sizes:
+        assert_moves(moves, check=False)
+    assert not sizes
 
 
 @on_spola
@@ -63,7 +60,7 @@ def test_collectives_are_chosen_only_where_they_give_the_same_result(backend, sc
         source, target = (random_case(random, torch.tensor(ranks), 2, partial=True) for _ in range(2))
         if plan_reshard(shape, source.layout, target.layout).patterns.keys() - {"keep", "slice"}:
             moves.append((shape, ranks, source, target))
-    with mock.patch.object(call_module, "backend_of", return_value=backend):
+    with as_backend(backend):
         assert_moves(moves, scratch_bytes=scratch_bytes)
 
 

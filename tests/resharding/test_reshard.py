@@ -13,8 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spola import Layout, plan_reshard, reshard, reshard_into
-from spola.resharding.transport import Peers
-from tests.resharding.cases import Case, numbered, random_case, random_shape
+from tests.resharding.cases import Case, messages, numbered, random_case, random_shape
 
 LINE, GRID = (0, 1, 2, 3), ((0, 1), (2, 3))
 MESHES = [LINE, GRID, (3, 1, 0, 2), ((0, 2), (1, 3)), (((0,), (1,)), ((2,), (3,))), (0, 1), (2, 3), (1, 2, 3), (2,)]
@@ -67,8 +66,9 @@ def test_slicing_a_replicated_tensor_sends_nothing():
         plan = plan_reshard((4, 8), source, Layout.from_dims_mapping(LINE, mapping))
         assert [plan.received(peer) + plan.sent(peer) for peer in LINE] == [0] * 4
         assert torch.equal(plan.run(whole), expected)
-        with mock.patch.object(Peers, "swap", None):  # Nor do ranks compare this plan again.
+        with messages() as sizes:
             assert torch.equal(plan.run(whole), expected)
+        assert not sizes, "the ranks compared this plan again"
 
 
 @on_four_ranks
@@ -107,13 +107,9 @@ def test_a_state_dict_travels_packed_in_the_narrower_type_and_reuses_its_plans()
     targets = {key: spread(0 * whole.bfloat16(), (2, 3), [Replicate()]) for key, whole in wholes.items()}
     targets = {key: torch.nn.Parameter(tensor) for key, tensor in targets.items()}
     reshard_into(targets, sources)
-    with (
-        mock.patch.object(Peers, "swap", autospec=True, side_effect=Peers.swap) as swap,
-        mock.patch("spola.resharding.route._part", None),
-    ):
+    with messages() as sizes, mock.patch.object(Layout, "__init__", None):
         reshard_into(targets, sources)
-    _, (_, sends, receives) = (call.args for call in swap.call_args_list)  # The comparison, and the data.
-    assert [len(message) for _, message in sends + receives] == [sum(w.numel() for w in wholes.values())] * 2
+    assert sizes[6:] == [sum(w.numel() for w in wholes.values())] * 2, "after a header to and from each peer"
     for key, whole in wholes.items():
         assert torch.equal(
             targets[key].to_local(), Case((2, 3), [Replicate()]).shard(whole, dist.get_rank()).bfloat16()

@@ -14,16 +14,14 @@ from spola.backend.group import Group
 from spola.cli import main
 from spola.data import Batch
 from spola.parallel import gradients
-from spola.parallel.loading import new_model
-from spola.parallel.mesh import Mesh, values
+from spola.parallel.mesh import values
 from spola.parallel.strategy.recipe import Recipe
 from spola.train.dry_run import forecast
 from spola.train.layout import recipe_of
-from spola.train.model import build_mesh, build_model
 from spola.train.settings import Settings
-from spola.train.step import Trainer
-from tests.parallel.models import tiny_config
+from tests.parallel.models import drawn, tiny_config
 from tests.train.runs import Runs
+from tests.train.trainers import make_trainer
 
 STRATEGY = """
 recompute: true
@@ -76,9 +74,7 @@ def test_a_layout_that_does_not_fit_is_refused_before_the_data_is_looked_at(runs
 
 def test_in_float16_a_batch_that_overflows_runs_again_with_a_lower_scale():
     batch = Batch.of(torch.arange(24).view(2, 12))
-    full, half = (
-        Trainer(new_model(tiny_config(), Mesh(), seed=0), Mesh(), Settings(dtype=t)) for t in ("float32", "float16")
-    )
+    full, half = (make_trainer(dtype=t) for t in ("float32", "float16"))
     half.optimizer.param_groups[0]["loss_scale"] = 2.0**22
     exact, rounded = full.step(batch, 1e-3), half.step(batch, 1e-3)
     assert rounded.grad_norm == pytest.approx(exact.grad_norm, rel=0.02)
@@ -86,7 +82,7 @@ def test_in_float16_a_batch_that_overflows_runs_again_with_a_lower_scale():
 
 
 def test_a_step_without_a_process_group_decays_the_same_parameters_and_takes_an_empty_batch():
-    trainer = Trainer(new_model(tiny_config("gpt_oss"), Mesh(), seed=0), Mesh(), Settings(weight_decay=0.5))
+    trainer = make_trainer(tiny_config("gpt_oss"), weight_decay=0.5)
     experts = trainer.model.model.layers[0].mlp.experts
     bias, weight = experts.down_proj_bias.detach().fill_(0.1).clone(), experts.down_proj.detach().clone()
     assert trainer.step(Batch.of(torch.zeros(0, 4, dtype=torch.int64)), 0.1).grad_norm == 0
@@ -101,7 +97,7 @@ def check(runs, capfd, **flags):
 @pytest.mark.long
 def test_check_passes_a_sound_layout_and_lists_every_gradient(runs, inputs, capfd):
     records = check(runs, capfd, ranks=4, sharding=2, tensor_parallel=2, expert_parallel=2, recompute=True)
-    names = [name for name, _ in new_model(tiny_config(), Mesh(), seed=0).named_parameters()]
+    names = [name for name, _ in drawn(tiny_config(), whole=True).named_parameters()]
     assert list(records) == ["loss", "balance loss", "gradient norm", *names]
     assert all(record["one_process"] > 0 and record["relative_difference"] < 1e-4 for record in records.values())
     assert not runs.out.exists()
@@ -124,13 +120,10 @@ def test_check_fails_when_the_experts_replicas_are_not_summed(runs, capfd, monke
 
 @pytest.mark.ranks(4, backend="spola")
 def test_a_dry_run_foretells_what_each_rank_holds(inputs):
-    base = Settings(model=str(inputs / "plain"), device="cpu")
     for flags in ({"sharding": 2, "tensor_parallel": 2, "expert_parallel": 2}, {"sharding": 4, "lora": 2}):
-        settings = replace(base, **flags)
-        mesh = build_mesh(settings)
-        trainer = Trainer(build_model(settings, tiny_config(), mesh), mesh, settings)
+        trainer = make_trainer(model=str(inputs / "plain"), **flags)
         trainer.step(Batch.of(torch.arange(8).view(2, 4)), 0.1)
-        (load,) = (load for ranks, load in forecast(settings, 4).loads if dist.get_rank() in ranks)
+        (load,) = (load for ranks, load in forecast(trainer.settings, 4).loads if dist.get_rank() in ranks)
         parameters = list(trainer.model.parameters())
         moments = [state[name] for state in trainer.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
         assert load.parameters == sum(values(parameter).numel() for parameter in parameters)
@@ -152,14 +145,14 @@ def test_a_dry_run_foretells_the_bytes_that_a_step_sends(inputs):
 
     # Of its result, what one of two ranks sends.
     shares = {"allreduce": 1, "all_gather_single": 0.5, "all_gather_single_coalesced": 0.5, "reduce_scatter_single": 1}
-    base = Settings(model=str(inputs / "plain"), expert_parallel=1, global_batch=8, micro_batch=2, seq_len=64)
+    base = {"model": str(inputs / "plain"), "expert_parallel": 1, "global_batch": 8, "micro_batch": 2, "seq_len": 64}
     for flags in ({}, {"sharding": 2, "sharding_stage": 2}, {"tensor_parallel": 2, "recompute": True}):
-        mesh = build_mesh(settings := replace(base, **flags))
-        trainer = Trainer(build_model(settings, tiny_config(), mesh), mesh, settings)
+        trainer = make_trainer(**base, **flags)
+        mesh = trainer.mesh
         sent.clear()
         with mock.patch.multiple(Group, **{name: counted(name, share) for name, share in shares.items()}):
             trainer.step(Batch.of(torch.arange(512).view(8, 64).chunk(mesh.size)[mesh.rank] % 256), 0.1)
-        (load,) = (load for ranks, load in forecast(settings, 2).loads if dist.get_rank() in ranks)
+        (load,) = (load for ranks, load in forecast(trainer.settings, 2).loads if dist.get_rank() in ranks)
         foretold, total = sum(load.sent.values()), sum(sent)
         assert foretold == pytest.approx(total, rel=0.03), (flags, foretold, total)
 

@@ -9,12 +9,10 @@ from transformers import AutoModelForCausalLM
 from spola.checkpoint import Checkpoints, export_model
 from spola.checkpoint.adapter import export_adapter
 from spola.cli import main
-from spola.parallel.mesh import local, make_mesh
-from spola.train.model import build_model
-from spola.train.settings import Settings
-from spola.train.step import Trainer
+from spola.parallel.mesh import local
 from tests.parallel.models import ARCHITECTURES, tiny_config
 from tests.train.test_objective import make_examples, one_by_one, own_share
+from tests.train.trainers import make_trainer
 
 TOKENS = torch.arange(40, 52)[None]
 
@@ -32,22 +30,23 @@ def with_peft(folder, adapter, **options):
 
 
 def train_and_export(architecture, folder, targets=(), **saving):
-    config, mesh = tiny_config(architecture), make_mesh()
+    config = tiny_config(architecture)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "base", **saving)
     dist.barrier()
     base = str(folder / "base")
-    settings = Settings(model=base, lora=3, lora_alpha=5, lora_targets=targets, optimizer="sgd", clip=0, balance="none")
-    trainer = Trainer(build_model(settings, config, mesh), mesh, settings)
+    trainer = make_trainer(
+        config, model=base, lora=3, lora_alpha=5, lora_targets=targets, optimizer="sgd", clip=0, balance="none"
+    )
     fresh = logits_of(trainer.model)
-    assert torch.equal(fresh, logits_of(build_model(Settings(model=base), config, mesh))), "a fresh adapter acts"
+    assert torch.equal(fresh, logits_of(make_trainer(config, model=base).model)), "a fresh adapter acts"
     with Checkpoints(folder / "run", base=base) as checkpoints:
         for step in (1, 2):
-            trainer.step(own_share(make_examples(step), mesh), 0.3)
+            trainer.step(own_share(make_examples(step)), 0.3)
             checkpoints.save(step, trainer.model, trainer.optimizer)
     trained = logits_of(trainer.model)
     assert (trained - fresh).abs().max() > 0.01
-    if mesh.rank != 0:
+    if dist.get_rank() != 0:
         return trainer
     for step in (1, 2):
         export_adapter(checkpoints.path(step), folder / f"adapter-{step}")

@@ -15,7 +15,7 @@ from spola.resharding.transport import Message, Peers
 
 _DIGEST_BYTES = 16
 _DISSENT = bytes(_DIGEST_BYTES)
-_FAN_OUT = 16  # Up to this many ranks compare their calls in one step, and its square in two.
+FAN_OUT = 16  # Up to this many ranks compare their calls in one step, and its square in two.
 _PARCEL_BYTES = 512 << 10  # Above this, copying a parcel in and out takes longer than a message of its own.
 _SHOWN_CHARACTERS = 400
 
@@ -40,7 +40,7 @@ class Meeting(Peers):
 
     def swap(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         if not self.agreed:
-            limit = min(self.parcel_bytes, self._parcel_room) if len(self.ranks) <= _FAN_OUT else 0
+            limit = min(self.parcel_bytes, self._parcel_room) if len(self.ranks) <= FAN_OUT else 0
             parcels = {peer: message for peer, message in dict(reversed(sends)).items() if message.numel() <= limit}
             self.agree(parcels=parcels)
             sends = [(peer, message) for peer, message in sends if parcels.get(peer) is not message]
@@ -84,7 +84,7 @@ class Meeting(Peers):
         assert self.group is not None
         roll = _roll(self.ranks, self.group.size())
         headers: list[bytes] = []
-        for ahead, behind in _steps(self.ranks, self.rank, _FAN_OUT):
+        for ahead, behind in _steps(self.ranks, self.rank, FAN_OUT):
             headers += self._swap_headers(digest + roll, ahead, behind, parcels)
             if headers.count(digest + roll) < len(headers):
                 digest = _DISSENT

@@ -1,0 +1,13 @@
+"""The one way in which tests build a trainer."""
+
+from spola.train.model import build_mesh, build_model
+from spola.train.settings import Settings
+from spola.train.step import Trainer
+from tests.parallel.models import tiny_config
+
+
+def make_trainer(config=None, **flags):
+    """As `spola train` with these flags would, on the ranks at hand. Without `model`, the weights are drawn."""
+    settings = Settings(device="cpu", **flags)
+    mesh = build_mesh(settings)
+    return Trainer(build_model(settings, config or tiny_config(), mesh), mesh, settings)
