@@ -8,7 +8,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE csrc/binding.cpp csrc/decode.cpp csrc/experts.cpp)
+nanobind_add_module(_core NOMINSIZE csrc/python/module.cpp csrc/decode/decode.cpp csrc/kernels/grouped.cpp)
+target_include_directories(_core PRIVATE csrc)
 # Results must have the same bits on every processor, so no multiply and add are fused. Integer reductions wrap around.
 target_compile_options(_core PRIVATE -ffp-contract=off -fwrapv -Wall -Wextra)
 # A square root that may set errno does not vectorise.
@@ -17,5 +18,5 @@ target_compile_options(_core PRIVATE -fno-math-errno)
 target_compile_options(_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam -fno-tree-loop-distribute-patterns>)
 target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
 # Its loops are vectorised and unrolled by hand, so a higher level only takes longer.
-set_source_files_properties(csrc/experts.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(csrc/kernels/grouped.cpp PROPERTIES COMPILE_OPTIONS -O2)
 install(TARGETS _core LIBRARY DESTINATION spola)

@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --constraint constraints.txt
-CORE := $(wildcard csrc/*)
+CORE := $(wildcard csrc/*/*)
 NATIVE := $(CORE) $(wildcard tests/native/*)
-FLAGS := -std=c++20 -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthread
+FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthread
 STRICT := $(FLAGS) tests/native/stress.cpp
-PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp csrc/decode.cpp csrc/experts.cpp
+PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp csrc/decode/decode.cpp csrc/kernels/grouped.cpp
 
 .PHONY: run test test-long lint format docs install bench dist test-package test-kills test-torch-suite test-templates test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
 
@@ -55,10 +55,10 @@ TORCH ?= 2.14.1
 test-torch:  ## The backend's and the exchange's tests on another torch, in an environment of its own (several GB)
 	$(PYTHON) -m venv .venv-$(TORCH)
 	.venv-$(TORCH)/bin/python -m pip install --quiet torch==$(TORCH) pytest pytest-timeout .
-	.venv-$(TORCH)/bin/python -m pytest tests/backend tests/channel tests/moe
+	.venv-$(TORCH)/bin/python -m pytest tests/backend tests/channel tests/exchange
 
 test-kernels: install  ## Compile the Triton kernels for many more types and shapes; needs no GPU
-	SPOLA_TEST_ALL_KERNELS=1 $(PY) -m pytest --timeout 1200 tests/moe/test_compilation.py
+	SPOLA_TEST_ALL_KERNELS=1 $(PY) -m pytest --timeout 1200 tests/exchange/test_compilation.py
 
 # The GPU targets download nothing. They use $(PYTHON)'s own torch, Triton, pytest, scikit-build-core and nanobind.
 ON_GPU := PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
@@ -70,7 +70,7 @@ build/gpu/.installed: pyproject.toml CMakeLists.txt $(CORE) $(shell find src -na
 
 test-gpu: build/gpu/.installed  ## The exchange's suite on a GPU
 	$(ON_GPU) -c "from spola.launch import choose_devices; choose_devices('cuda', 1)"
-	SPOLA_TEST_GPU=1 $(ON_GPU) -m pytest --timeout 600 tests/moe
+	SPOLA_TEST_GPU=1 $(ON_GPU) -m pytest --timeout 600 tests/exchange
 
 bench-gpu: build/gpu/.installed  ## spola bench exchange --device cuda
 	$(ON_GPU) -c "from spola.cli.commands.bench.exchange import Options, run; run(Options(device='cuda'))"

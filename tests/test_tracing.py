@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import spola
-from spola.channel import tracing
+from spola import tracing
 
 
 def small_calls(exchange, window):
@@ -27,7 +27,7 @@ def test_calls_are_named_while_a_profiler_runs_and_make_no_span_otherwise():
     exchange = spola.Exchange(4)
     with spola.Window(8) as window:
         small_calls(exchange, window)
-        with mock.patch.object(tracing, "_RecordFunctionFast", None):
+        with mock.patch.object(tracing, "Range", None):
             small_calls(exchange, window)
         with torch.profiler.profile() as small:
             small_calls(exchange, window)

@@ -20,22 +20,22 @@ from typing import TYPE_CHECKING, Any
 from spola.import_hooks import after_import
 
 if TYPE_CHECKING:
-    from spola.channel.errors import PeerError as PeerError
-    from spola.channel.pool import release_memory as release_memory
     from spola.channel.window import Window as Window
     from spola.checkpoint import CheckpointError as CheckpointError
     from spola.checkpoint import load_checkpoint as load_checkpoint
     from spola.checkpoint import save_checkpoint as save_checkpoint
     from spola.data import DistributedBatchSampler as DistributedBatchSampler
-    from spola.moe import Exchange as Exchange
-    from spola.moe import Pending as Pending
-    from spola.moe import Quant as Quant
-    from spola.moe import Routed as Routed
-    from spola.moe import Stats as Stats
-    from spola.moe import balance as balance
-    from spola.moe.layer import MoE as MoE
-    from spola.parallel.placing import expert_loads as expert_loads
-    from spola.parallel.placing import place_experts as place_experts
+    from spola.exchange import Exchange as Exchange
+    from spola.exchange import Pending as Pending
+    from spola.exchange import Quant as Quant
+    from spola.exchange import Routed as Routed
+    from spola.exchange import Stats as Stats
+    from spola.exchange import balance as balance
+    from spola.group.errors import PeerError as PeerError
+    from spola.memory.pool import release_memory as release_memory
+    from spola.models.moe import MoE as MoE
+    from spola.parallel.expert_placement import expert_loads as expert_loads
+    from spola.parallel.expert_placement import place_experts as place_experts
     from spola.resharding import Layout as Layout
     from spola.resharding import plan_reshard as plan_reshard
     from spola.resharding import reshard as reshard
@@ -43,18 +43,18 @@ if TYPE_CHECKING:
 
 # Public names load on first use, which keeps `import spola` quick.
 _HOMES = {
-    "PeerError": "spola.channel.errors",
-    "release_memory": "spola.channel.pool",
+    "PeerError": "spola.group.errors",
+    "release_memory": "spola.memory.pool",
     "Window": "spola.channel.window",
-    "Exchange": "spola.moe",
-    "Pending": "spola.moe",
-    "Quant": "spola.moe",
-    "Routed": "spola.moe",
-    "Stats": "spola.moe",
-    "balance": "spola.moe",
-    "MoE": "spola.moe.layer",
-    "expert_loads": "spola.parallel.placing",
-    "place_experts": "spola.parallel.placing",
+    "Exchange": "spola.exchange",
+    "Pending": "spola.exchange",
+    "Quant": "spola.exchange",
+    "Routed": "spola.exchange",
+    "Stats": "spola.exchange",
+    "balance": "spola.exchange",
+    "MoE": "spola.models.moe",
+    "expert_loads": "spola.parallel.expert_placement",
+    "place_experts": "spola.parallel.expert_placement",
     "Layout": "spola.resharding",
     "plan_reshard": "spola.resharding",
     "reshard": "spola.resharding",

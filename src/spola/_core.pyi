@@ -1,4 +1,4 @@
-"""The native core; see csrc/binding.cpp. An `int` that stands for a tensor is its address."""
+"""The native core; see csrc/python/module.cpp. An `int` that stands for a tensor is its address."""
 
 import enum
 from collections.abc import Callable, Sequence, Sized
@@ -87,6 +87,7 @@ class Shortcut:
         tensor_type: type,
         waiting: Sized,
         profiler: object,
+        is_profiling: str,
         terms: Callable[[str, Any, int], tuple[str, Reduction | None] | None],
         /,
     ) -> None: ...

@@ -196,8 +196,8 @@ def test_all_ranks_get_the_same_bits_on_every_run(count):
 @pytest.mark.ranks("abac", backend="spola")
 def test_reduction_between_hosts_goes_in_segments():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("spola.backend.cluster._SEGMENT", 8192)
-        patch.setattr("spola.backend.cluster._LEAST_PART", 64)
+        patch.setattr("spola.backend.collectives.cluster._SEGMENT", 8192)
+        patch.setattr("spola.backend.collectives.cluster._LEAST_PART", 64)
         for case in (all_reduce, reduce_scatter_uneven):
             assert all(torch.equal(*pair) for pair in case(Layout("contiguous"), (70, 77), blocking))
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import spola
-from spola.backend.renamed import all_gather_single, reduce_scatter_single
+from spola.compat.distributed import all_gather_single, reduce_scatter_single
 from tests.backend.data import place, values
 from tests.ranks import Ranks
 

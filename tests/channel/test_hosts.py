@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 import spola
 from spola import _core
-from spola.channel import hosts
-from spola.channel.roster import roster_of
+from spola.group import hosts
+from spola.group.team import roster_of
 
 
 @pytest.mark.ranks("abac")

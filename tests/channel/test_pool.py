@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import spola
-from spola.channel import pool
+from spola.memory import pool
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from spola.checkpoint import Checkpoints, export_model
 from spola.checkpoint.reader import Reader
-from spola.parallel.mesh import local
+from spola.compat.dtensor import local
 from spola.storage import Folder
 from tests.checkpoint.models import on_first_rank
 from tests.parallel.models import loaded, own_part, tiny_config

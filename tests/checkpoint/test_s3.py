@@ -14,7 +14,7 @@ from spola.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from spola.checkpoint.run import find_checkpoint
+from spola.checkpoint.checkpoints import find_checkpoint
 from spola.data import byte_tokenizer, load_corpus
 from spola.storage import Folder
 from tests.checkpoint.models import on_first_rank, trained

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from spola.data import load_samples, long_texts
+from spola.data import load_samples
 from spola.data.chat.template import Template
+from spola.data.text import long_texts
 from tests.data.chats import TEMPLATE, chat, chat_tokenizer, marked, real_tokenizer, write_records
 
 

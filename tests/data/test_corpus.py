@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from spola.data import DistributedBatchSampler, byte_tokenizer, load_corpus, loading, standard_library
+from spola.data import DistributedBatchSampler, byte_tokenizer, load_corpus, standard_library
+from spola.data.corpus import loading
 
 TEXTS = ['Plain, with "quotes"; and\ntwo lines\n', "Привет 你好 🙂 Ā a\u2028b\x85c\n", "NA\n", "007\n"]
 

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from spola.data import byte_tokenizer, load_corpus, load_samples, packing
+from spola.data import byte_tokenizer, load_corpus, load_samples
+from spola.data.corpus import packing
 from tests.data.chats import TEMPLATE, chat, chat_tokenizer, write_records
 from tests.data.test_corpus import word_tokenizer
 

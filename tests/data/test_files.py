@@ -11,7 +11,8 @@ from itertools import count
 
 import pytest
 
-from spola.data import byte_tokenizer, load_corpus, load_samples, loading
+from spola.data import byte_tokenizer, load_corpus, load_samples
+from spola.data.corpus import loading
 from tests.data.chats import chat, chat_tokenizer, marked, write_records
 from tests.data.test_corpus import TEXTS, as_bytes, jsonl, tokens, word_tokenizer, write
 

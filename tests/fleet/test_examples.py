@@ -12,7 +12,7 @@ from torch.distributed.run import parse_args
 
 from spola.cli.commands.train import Options
 from spola.parallel.degrees import Degrees
-from spola.train.layout import recipe_of
+from spola.train.recipe import recipe_of
 from tests.ranks import Ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

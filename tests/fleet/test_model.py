@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM
 
 import spola
 from spola import fleet
-from spola.parallel import loading, sharding
+from spola.parallel.apply import sharding
 from spola.parallel.degrees import Degrees
 from spola.parallel.experts import exchange_of
-from spola.parallel.tensor_plan import tensor_styles
+from spola.parallel.plan.tensor_plan import tensor_styles
+from spola.parallel.weights import loading
 from tests.fleet.loops import assert_same, batch, build, distribute, held, share, start, summed_loss
 from tests.parallel.models import tiny_config
 

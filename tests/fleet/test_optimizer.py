@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spola
 from spola import fleet
-from spola.parallel import buckets
+from spola.parallel.step import buckets
 from tests.fleet import loops
 from tests.fleet.loops import CLIP, LR, assert_same, batch, build, distribute, share, start, summed_loss
 

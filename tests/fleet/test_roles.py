@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from spola.fleet import job
+from spola.fleet.host_collectives import barrier_worker, util
 from spola.fleet.roles import PaddleCloudRoleMaker, Place, Role, UserDefinedRoleMaker
-from spola.fleet.utilities import barrier_worker, util
 from tests.fleet.jobs import free_ports, launched, server_variables
 
 SLURM = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 3, "SLURM_LOCALID": 1, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0}

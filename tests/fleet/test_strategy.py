@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from spola import fleet
 from spola.parallel.degrees import Degrees, fit_degrees
-from spola.parallel.strategy.meaning import read_strategy
-from spola.parallel.strategy.recipe import LossScaling, Recipe
+from spola.parallel.recipe import LossScaling, Recipe
+from spola.strategy.to_recipe import read_strategy
 
 SAMPLES = Path(__file__).parent / "samples"  # paddlepaddle 3.3.1 wrote them.
 FIELDS = [line.split("\t") for line in (SAMPLES / "strategy_fields.tsv").read_text().splitlines()[1:]]

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <vector>
 
-#include "../../csrc/decode.hpp"
-#include "../../csrc/experts.hpp"
+#include "decode/decode.hpp"
+#include "kernels/grouped.hpp"
 
 using namespace spola;
 

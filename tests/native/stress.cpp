@@ -6,8 +6,8 @@
 #include <source_location>
 #include <thread>
 
-#include "../../csrc/connection.hpp"
-#include "../../csrc/exchange.hpp"
+#include "exchange/exchange.hpp"
+#include "shm/connection.hpp"
 
 using namespace spola;
 

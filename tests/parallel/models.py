@@ -3,8 +3,8 @@
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
 
-from spola.parallel import loading
 from spola.parallel.mesh import Mesh, make_mesh
+from spola.parallel.weights import loading
 
 _COMMON = {
     "vocab_size": 256,

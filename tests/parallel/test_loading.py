@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from spola.parallel.loading import weights_fingerprint
+from spola.models.pretrained.files import weights_fingerprint
 from tests.parallel.models import ARCHITECTURES, drawn, loaded, own_part, tiny_config
 
 

@@ -3,8 +3,8 @@ import torch
 import torch.distributed as dist
 
 import spola
+from spola.compat.dtensor import local
 from spola.parallel.experts import local_experts
-from spola.parallel.mesh import local
 from tests.parallel.models import drawn, own_part, tiny_config
 
 FIRST, SECOND = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"

@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from spola.resharding import executor, plan_reshard, transport
-from spola.resharding.executor import SCRATCH_BYTES, Job, execute
-from spola.resharding.route import find_route
-from spola.resharding.transport import Peers
+from spola.resharding import plan_reshard
+from spola.resharding.planner.route import find_route
+from spola.resharding.runtime import executor, transport
+from spola.resharding.runtime.executor import SCRATCH_BYTES, Job, execute
+from spola.resharding.runtime.transport import Peers
 from tests.resharding.cases import Case, numbered, random_move
 
 

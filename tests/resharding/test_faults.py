@@ -13,7 +13,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import spola
 from spola import Layout, plan_reshard, reshard, reshard_into
-from spola.resharding import agreement
+from spola.resharding.runtime import handshake
 from tests.ranks import Ranks
 from tests.resharding.cases import messages, numbered
 from tests.resharding.test_reshard import LINE, mesh_of, on_four_ranks, spread, wrap
@@ -68,7 +68,7 @@ def test_a_placement_that_does_not_fit():
 @pytest.mark.parametrize("fan_out", [16, 2])
 def test_ranks_that_disagree_on_the_plan(fan_out):
     x, mesh = spread(numbered((4, 8)), LINE, [Shard(0)]), mesh_of(LINE)
-    with mock.patch.object(agreement, "FAN_OUT", fan_out):
+    with mock.patch.object(handshake, "FAN_OUT", fan_out):
         reshard(x, mesh, [Shard(1)])
         with refused(r"the target: rank 0 has .*Shard\(dim=1\).*, but rank 3 has .*Replicate"):
             reshard(x, mesh, unless_rank(3, [Shard(-1)], [Replicate()]))

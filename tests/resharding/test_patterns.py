@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from spola import Layout, plan_reshard, reshard
-from spola.channel import pool
-from spola.resharding.patterns import recognise
-from spola.resharding.route import find_route
+from spola.memory import pool
+from spola.resharding.planner.route import find_route
+from spola.resharding.runtime.patterns import recognise
 from tests.resharding.cases import Case, as_backend, messages, numbered, random_case, random_mesh, random_shape
 from tests.resharding.test_reshard import GRID, LINE, MESHES, from_all, mesh_of, on_two_hosts, spread, wrap
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from spola.resharding.transport import Peers
+from spola.resharding.runtime.transport import Peers
 
 
 @pytest.mark.ranks(2)

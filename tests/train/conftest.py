@@ -1,6 +1,6 @@
 import pytest
 
-from spola.train.step import Trainer
+from spola.train.step.trainer import Trainer
 from tests.train.runs import Runs, write_inputs
 
 

@@ -27,7 +27,7 @@ from spola.checkpoint import Checkpoints, save
 from spola.cli import main
 from spola.train import run
 from spola.train.output import Output
-from spola.train.step import Trainer
+from spola.train.step.trainer import Trainer
 from tests.s3 import s3, s3_server
 from tests.test_launch import is_running, wait_until
 from tests.train.runs import Runs, children, write_inputs

@@ -168,8 +168,8 @@ def test_a_changed_line_in_the_middle_is_named_and_kept(finished, capfd):
 @pytest.mark.parametrize("name", ["metrics.jsonl", "exchange.jsonl"])
 @pytest.mark.long
 def test_no_flipped_bit_in_a_log_gives_the_report_a_traceback(finished, monkeypatch, name):
-    monkeypatch.setattr("spola.train.report.get_plotlyjs", str)
-    monkeypatch.setattr("spola.train.report._section", lambda *_, **__: "")
+    monkeypatch.setattr("spola.train.report.page.get_plotlyjs", str)
+    monkeypatch.setattr("spola.train.report.page._section", lambda *_, **__: "")
     path, refusals = finished.out / name, 0
     for place in range(0, path.read_bytes().index(b"\n"), 5):
         flip(path, place)

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from spola.checkpoint.reader import Reader
 from spola.data import DistributedBatchSampler, load_samples
 from spola.storage import Folder
-from spola.train import exchange_log
 from spola.train.identity import require_agreement
+from spola.train.logs import exchange_log
 from tests.data.chats import chat_tokenizer
 from tests.parallel.models import tiny_config
 from tests.train.runs import BATCH, SAMPLES, Runs

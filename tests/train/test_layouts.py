@@ -12,12 +12,12 @@ from transformers import AutoConfig
 import spola.train.check  # noqa: F401  (imported once, before any fork)
 from spola.backend.group import Group
 from spola.cli import main
+from spola.compat.dtensor import values
 from spola.data import Batch
-from spola.parallel import gradients
-from spola.parallel.mesh import values
-from spola.parallel.strategy.recipe import Recipe
+from spola.parallel.recipe import Recipe
+from spola.parallel.step import gradients
 from spola.train.dry_run import forecast
-from spola.train.layout import recipe_of
+from spola.train.recipe import recipe_of
 from spola.train.settings import Settings
 from tests.parallel.models import drawn, tiny_config
 from tests.train.runs import Runs

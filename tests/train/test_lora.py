@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from spola.checkpoint import Checkpoints, export_model
 from spola.checkpoint.adapter import export_adapter
 from spola.cli import main
-from spola.parallel.mesh import local
+from spola.compat.dtensor import local
 from tests.parallel.models import ARCHITECTURES, tiny_config
 from tests.train.test_objective import make_examples, one_by_one, own_share
 from tests.train.trainers import make_trainer

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from spola.data import Batch
 from spola.parallel.experts import exchange_of
-from spola.train.evaluate import require_examples_apart
+from spola.train.step.evaluate import require_examples_apart
 from tests.parallel.models import _COMMON, ARCHITECTURES, drawn, own_part, tiny_config
 from tests.train.trainers import make_trainer
 

@@ -1,8 +1,8 @@
 """The one way in which tests build a trainer."""
 
-from spola.train.model import build_mesh, build_model
+from spola.train.model.build import build_mesh, build_model
 from spola.train.settings import Settings
-from spola.train.step import Trainer
+from spola.train.step.trainer import Trainer
 from tests.parallel.models import tiny_config
 
 

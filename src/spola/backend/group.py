@@ -13,19 +13,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spola import _core
-from spola.backend.cluster import ClusterEngine
-from spola.backend.collectives import Collectives, terms
-from spola.backend.engine import Engine, HostEngine
-from spola.backend.line import Job, Line
-from spola.backend.mailbox import CLOSED, Mailbox
-from spola.backend.reducer import keep_forward_pass_work
-from spola.backend.staging import Staging
-from spola.backend.work import Couriers, Work, never_compiled
-from spola.channel.errors import PeerError
-from spola.channel.hosts import connect
-from spola.channel.lifetime import AtExit, failure
-from spola.channel.roster import Roster
-from spola.channel.tracing import profiler, span
+from spola.backend.collectives.call_queue import Job, Line
+from spola.backend.collectives.calls import Collectives, terms
+from spola.backend.collectives.cluster import ClusterEngine
+from spola.backend.collectives.engine import Engine, HostEngine
+from spola.backend.collectives.staging import Staging
+from spola.backend.p2p.mailbox import CLOSED, Mailbox
+from spola.backend.work import Couriers, Work
+from spola.compat.compiler import never_compiled
+from spola.compat.distributed import keep_forward_pass_work
+from spola.compat.profiler import SWITCH
+from spola.group.errors import PeerError
+from spola.group.hosts import connect
+from spola.group.lifetime import AtExit, failure
+from spola.group.team import Roster
+from spola.tracing import trace_range
 
 _SETTLE = 5.0  # Seconds that closing gives the calls that nobody has waited for.
 _Tensors = Sequence[Tensor]
@@ -94,14 +96,14 @@ class Group(dist.ProcessGroup):
         if len(hosts.members) > 1:
             self._engine = ClusterEngine(roster, hosts, self._mailbox)
         else:
-            self._shortcut = _core.Shortcut(hosts.connection, self.timeout, Tensor, self._line.waiting, profiler, terms)
+            self._shortcut = _core.Shortcut(hosts.connection, self.timeout, Tensor, self._line.waiting, *SWITCH, terms)
         self._calls = Collectives(self._engine, roster)
         self._done = Work("a blocking call", [], self._couriers)
         self._done.finish()
         self._at_exit = AtExit(self.abort)
 
     def _start(self, name: str, opts: Any, results: _Tensors, prepare: Callable[..., Job], *args: object) -> Work:
-        with span(name):
+        with trace_range(name):
             stage, timeout = Staging(), _seconds(opts)
             try:
                 job = partial(self._run, stage, prepare(stage, *args), timeout)

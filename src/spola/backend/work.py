@@ -1,36 +1,19 @@
 """The handle of a call that runs in the background."""
 
-import inspect
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-from spola.channel.errors import PeerError
-from spola.channel.tracing import span
-
-Class = TypeVar("Class", bound=type)
+from spola.compat.compiler import never_compiled
+from spola.group.errors import PeerError
+from spola.tracing import trace_range
 
 _UNSET = timedelta(0)
-
-
-def skip_compiling(function: Callable[..., object]) -> None:
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-
-
-def never_compiled(kind: Class) -> Class:
-    """Keeps torch.compile out of a class's methods and all that they call, as it is kept out of Gloo's C++.
-
-    `torch.compiler.disable` would do that too, but it imports the compiler and adds microseconds to each call.
-    """
-    for method in filter(inspect.isfunction, vars(kind).values()):
-        skip_compiling(method)
-    return kind
 
 
 class Couriers:
@@ -82,7 +65,7 @@ class Work(dist.Work):
         """Running out of a `timeout` given here raises, but the call goes on and can be waited for again."""
         if not self._done:
             seconds = timeout.total_seconds() if timeout and timeout > _UNSET else None
-            with span("wait"):
+            with trace_range("wait"):
                 self._advance(seconds)
             if not self._done:
                 raise PeerError(f"Timed out after {seconds:g} s waiting for {self}.")

@@ -21,7 +21,7 @@ from trl.trainer.sft_trainer import SFTTrainer
 from spola.bench.memory import extra_mib
 from spola.data import Examples, load_samples, standard_library
 from spola.launch import launch
-from spola.parallel.pretrained import read_tokenizer
+from spola.models.pretrained.files import read_tokenizer
 
 _SEQ_LEN = 4096
 

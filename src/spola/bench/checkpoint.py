@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard, empty
 
 from spola.checkpoint import Checkpoints
-from spola.checkpoint.shares import local
+from spola.checkpoint.local_blocks import local
 from spola.data import DistributedBatchSampler
 from spola.storage import Folder
 

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spola.backend.renamed import all_gather_single, reduce_scatter_single
 from spola.bench.mpi import mpirun
 from spola.bench.timing import time_in_turn
+from spola.compat.distributed import all_gather_single, reduce_scatter_single
 from spola.launch import launch
 
 Record = dict[str, Any]

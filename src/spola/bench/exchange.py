@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from spola.bench.memory import extra_mib
 from spola.bench.timing import time_in_turn
-from spola.moe import Exchange
+from spola.exchange import Exchange
 
 Transport = Literal["auto", "shared", "collective"]
 

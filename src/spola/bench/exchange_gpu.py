@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spola.bench.exchange import Shape, Transport, check_result
 from spola.bench.timing import time_in_turn
-from spola.moe import Exchange
+from spola.exchange import Exchange
 
 _MOST_TOKENS_A_GRAPH = 256  # Graphs are for decode steps.
 _COPY_BYTES = 512 << 20  # Far more than any card's cache.
@@ -44,7 +44,7 @@ def captured(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int, source: Tensor) -> dict[str, object]:
-    kernels = import_module("spola.moe.kernels.triton")
+    kernels = import_module("spola.kernels.rows.triton")
     x, ids, weights = shape.draw(dtype, source.device.type)
     exchange = Exchange(shape.experts, transport=transport, kernels="triton")
     results = exchange.dispatch(x, ids).rows.clone()

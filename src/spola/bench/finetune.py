@@ -15,12 +15,12 @@ from peft import LoraConfig, get_peft_model
 
 from spola.data.batch import IGNORED, Batch
 from spola.launch import launch
-from spola.moe.experts import holds_experts
+from spola.models.expert_layer import holds_experts
+from spola.models.pretrained.files import read_config
 from spola.parallel.mesh import make_mesh
-from spola.parallel.pretrained import read_config
-from spola.train.model import build_model
+from spola.train.model.build import build_model
 from spola.train.settings import Settings
-from spola.train.step import Trainer
+from spola.train.step.trainer import Trainer
 
 _LR = 2e-4
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # Of the first loss, which no adapter has changed yet.

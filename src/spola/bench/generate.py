@@ -19,8 +19,8 @@ from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import Source
 from spola.launch import Devices, launch
-from spola.moe.experts import holds_experts
-from spola.parallel.loading import meta_model
+from spola.models.expert_layer import holds_experts
+from spola.parallel.weights.loading import meta_model
 
 _WARM_UP_TOKENS = 48  # Enough to reach nearly every expert, whose pages are read on first use.
 _LIMIT = "memory bandwidth"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from spola.channel.pool import release_memory
+from spola.memory.pool import release_memory
 
 
 def _status_mib(field: str) -> float:

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from spola.bench.timing import time_in_turn
 from spola.resharding import Layout, reshard
-from spola.resharding.patterns import recognise
-from spola.resharding.route import Route
-from spola.resharding.transport import backend_of
+from spola.resharding.planner.route import Route
+from spola.resharding.runtime.patterns import recognise
+from spola.resharding.runtime.transport import backend_of
 
 Record = dict[str, object]
 

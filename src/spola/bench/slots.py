@@ -9,7 +9,7 @@ import numpy as np
 from spola.bench.memory import extra_mib
 from spola.bench.timing import time_in_turn
 from spola.fleet.dataset import QueueDataset
-from spola.fleet.slots import Slot
+from spola.fleet.multislot import Slot
 
 # The layout of the Criteo click logs.
 _SLOTS = [Slot("label", size=1), Slot("dense", "float32", size=13), *(Slot(f"ids{n}") for n in range(26))]

@@ -15,12 +15,14 @@ from torch import Tensor
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
 
+from spola.compat.dtensor import local
+from spola.compat.tensors import multiply_each
 from spola.data import Batch
 from spola.launch import Devices, launch
-from spola.parallel.loading import load_model, new_model
-from spola.parallel.mesh import Mesh, local, make_mesh
+from spola.parallel.mesh import Mesh, make_mesh
+from spola.parallel.weights.loading import load_model, new_model
 from spola.train.settings import Settings
-from spola.train.step import Trainer
+from spola.train.step.trainer import Trainer
 
 _LR = 1e-4
 _WARM_UP_STEPS = 2
@@ -93,7 +95,7 @@ def _transformers(workload: Workload, folder: str) -> Callable[[], float]:
             totals = torch.stack([torch.nn.utils.get_total_norm(gradients) ** 2, loss / ranks])
             dist.all_reduce(totals)
             if totals[0] > 1:
-                torch._foreach_mul_(gradients, totals[0].rsqrt())
+                multiply_each(gradients, totals[0].rsqrt())
         optimizer.step()
         return totals[1].item()
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from spola.bench.train import Workload
+from spola.compat.dtensor import values
+from spola.compat.tensors import TorchDispatchMode, tree_leaves
 from spola.data import Batch
 from spola.launch import Devices, launch
-from spola.parallel.loading import new_model
-from spola.parallel.mesh import mesh_of, values, world_size
-from spola.train.layout import recipe_of
+from spola.parallel.mesh import mesh_of, world_size
+from spola.parallel.weights.loading import new_model
+from spola.train.recipe import recipe_of
 from spola.train.settings import Settings
-from spola.train.step import Trainer
+from spola.train.step.trainer import Trainer
 
 _MIB = 1 << 20
 

@@ -9,12 +9,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from spola.channel import pool
-from spola.channel.errors import PeerError
-from spola.channel.memory import is_dense
 from spola.channel.paths import Path
-from spola.channel.tensors import check_memory, dense, describe, overwrite
-from spola.channel.tracing import profiler, traced
+from spola.compat.profiler import is_profiling
+from spola.group.errors import PeerError
+from spola.memory import pool
+from spola.memory.checks import is_dense
+from spola.memory.tensors import check_memory, dense, describe, overwrite
+from spola.tracing import traced
 
 SLOTS = 64
 READY, DONE, REFUSED, CLOSING = range(SLOTS, SLOTS + 4)
@@ -42,13 +43,13 @@ class Channel:
         With `notify`, they have landed when the peer's `wait` on that slot returns.
         """
         offset, slot = self._check_range(source, offset), None if notify is None else _check_slot(notify)
-        write = traced("channel write")(self._path.write) if profiler._is_profiler_enabled else self._path.write
+        write = traced("channel write")(self._path.write) if is_profiling() else self._path.write
         write(dense(source), offset, slot)
 
     def read(self, target: Tensor, offset: int) -> None:
         """Starts copying from the peer's window into `target`."""
         offset = self._check_range(target, offset)
-        read = traced("channel read")(self._path.read) if profiler._is_profiler_enabled else self._path.read
+        read = traced("channel read")(self._path.read) if is_profiling() else self._path.read
         if is_dense(target):
             return read(target, offset)
         check_memory(target, written=True)
@@ -67,7 +68,7 @@ class Channel:
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout is {timeout}, but it must be a number of seconds, or None for the group's.")
-        wait = traced("channel wait")(self._await) if profiler._is_profiler_enabled else self._await
+        wait = traced("channel wait")(self._await) if is_profiling() else self._await
         wait(_check_slot(slot), f"a notify on slot {slot}", timeout)
 
     def fence(self) -> None:
@@ -77,7 +78,7 @@ class Channel:
 
     def drain(self) -> None:
         """Completion: what came before has landed."""
-        drain = traced("channel drain")(self._drain) if profiler._is_profiler_enabled else self._drain
+        drain = traced("channel drain")(self._drain) if is_profiling() else self._drain
         drain()
 
     @property

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from spola import _core
-from spola.channel.links import Links, Words
-from spola.channel.memory import hold
-from spola.channel.roster import Roster
-from spola.channel.tensors import span
+from spola.group.links import Links, Words
+from spola.group.team import Roster
+from spola.memory.checks import hold
+from spola.memory.tensors import span
 
 
 class Path(Protocol):

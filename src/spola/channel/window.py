@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spola.channel.channel import CLOSING, DONE, READY, REFUSED, Channel
-from spola.channel.errors import PeerError
-from spola.channel.hosts import Hosts, connect
-from spola.channel.lifetime import AtExit
 from spola.channel.paths import LinkedPath, Path, Remote, SharedPath
-from spola.channel.roster import Roster, live_timeout, resolve, roster_of, takes_cpu_tensors
-from spola.channel.tensors import dense
-from spola.channel.tracing import traced
+from spola.group.errors import PeerError
+from spola.group.hosts import Hosts, connect
+from spola.group.lifetime import AtExit
+from spola.group.team import Roster, live_timeout, resolve, roster_of, takes_cpu_tensors
+from spola.memory.tensors import dense
+from spola.tracing import traced
 
 
 def _share_sizes(nbytes: int, roster: Roster) -> list[int]:

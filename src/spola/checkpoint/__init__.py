@@ -1,8 +1,8 @@
 """Checkpoints that load into any layout: save, load, keep and export."""
 
+from spola.checkpoint.checkpoints import Checkpoints, Resumed
 from spola.checkpoint.export import export_model
 from spola.checkpoint.load import load_checkpoint
-from spola.checkpoint.run import Checkpoints, Resumed
 from spola.checkpoint.save import save_checkpoint
 from spola.storage import CheckpointError
 

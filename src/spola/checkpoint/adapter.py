@@ -8,16 +8,14 @@ from typing import Any
 
 import torch
 
-from spola.checkpoint.base import name_base
+from spola.checkpoint.base_model import name_base
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
+from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
 from spola.storage import Folder, PathLike
 
 ALPHA = "lora_alpha"
 """The model's buffer that holds LoRA's alpha, and so says that there are adapters."""
-
-TOKEN_ROWS, TOKEN_IDS = "lora_token_rows", "lora_token_ids"
-"""An embedding's or head's trained rows [N, H], and the tokens [N] whose frozen rows they replace."""
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?P<linear>.+)\.lora_[AB]\.default\.weight|(?P<experts>.+)_lora_[AB]")

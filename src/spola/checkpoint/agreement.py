@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from spola.channel.roster import resolve, takes_cpu_tensors
+from spola.group.team import resolve, takes_cpu_tensors
 from spola.storage import CheckpointError, DamageError
 
 T = TypeVar("T")

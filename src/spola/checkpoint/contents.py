@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from spola.checkpoint.agreement import Team
+from spola.checkpoint.local_blocks import Share, Shares, local
 from spola.checkpoint.manifest import encode
-from spola.checkpoint.naming import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
-from spola.checkpoint.shares import Share, Shares, local
+from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
 from spola.checkpoint.tensorfile import DTYPE_NAMES
 from spola.resharding import Block
 

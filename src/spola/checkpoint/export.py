@@ -3,18 +3,19 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from spola.channel.tracing import traced
 from spola.checkpoint.adapter import Adapters
-from spola.checkpoint.base import base_files, locate
+from spola.checkpoint.base_model import base_files, locate
 from spola.checkpoint.load import require_same_names
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
+from spola.compat.transformers_models import config_from_fields, float32_patterns
 from spola.storage import Folder, PathLike
+from spola.tracing import traced
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -30,7 +31,7 @@ def _skeleton(config: dict[str, Any]) -> Any:
     if kind is None:
         return None
     with torch.device("meta"):
-        return kind(kind.config_class.from_dict(kind.config_class._decode_special_floats(config)))
+        return kind(config_from_fields(kind.config_class, config))
 
 
 class _Weights:
@@ -46,10 +47,10 @@ class _Weights:
         self._shapes |= {name: tuple(value["$base"]) for name, value in saved.items() if "$base" in value}
         self._model = None if config is None else _skeleton(config)
         if self._shapes.keys() - self._keys.keys():
-            from spola.parallel.saved_weights import SavedWeights
+            from spola.models.pretrained.saved_weights import SavedWeights
 
             self._base = SavedWeights(base_files(reader.manifest["base"], base), self._model, self._shapes)
-        self._float32: Sequence[str] = getattr(self._model, "_keep_in_fp32_modules_strict", None) or ()
+        self._float32 = float32_patterns(self._model)
         if self._model is not None:
             expected = self._model.state_dict()
             require_same_names(f"its own {CONFIG}", expected, self._shapes, reader.folder)

@@ -11,14 +11,15 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from spola.checkpoint.agreement import Team
-from spola.checkpoint.base import describe_base
-from spola.checkpoint.naming import NamedModel, Optimizers, innermost, listed
-from spola.checkpoint.shares import Shares, local
+from spola.checkpoint.base_model import describe_base
+from spola.checkpoint.local_blocks import Shares, local
+from spola.checkpoint.state_names import NamedModel, Optimizers, innermost, listed
 from spola.checkpoint.tensorfile import bytes_of, checksum
-from spola.parallel.mesh import values
+from spola.compat.dtensor import values
+from spola.compat.tensors import count_of_writes
 
 if TYPE_CHECKING:
-    from spola.parallel.saved_weights import SavedWeights
+    from spola.models.pretrained.saved_weights import SavedWeights
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
@@ -33,7 +34,7 @@ class FrozenWeights:
     """Compares a rank's part of each frozen parameter with the base's files: once, and again if its stamp changes."""
 
     def __init__(self, base: str, team: Team) -> None:
-        from spola.parallel.loading import weight_files  # Here, as it imports transformers.
+        from spola.models.pretrained.hub import weight_files  # Here, as it imports transformers.
 
         self.entry: dict[str, Any] = {**describe_base(base), "compared": True}
         """For the manifest."""
@@ -124,7 +125,7 @@ class _Base:
     def _open(self) -> "SavedWeights":
         from transformers import PreTrainedModel
 
-        from spola.parallel.saved_weights import SavedWeights
+        from spola.models.pretrained.saved_weights import SavedWeights
 
         if self._saved is None:
             inner = next((module for module in self._model.modules() if isinstance(module, PreTrainedModel)), None)
@@ -145,5 +146,5 @@ def _stamp(parameter: Tensor) -> tuple[object, ...]:
     part = local(parameter)
     edges = [part[..., 0], part[..., 0, :]] if part.ndim >= 2 and part.numel() else [part]
     digests = [checksum(bytes_of(edge.contiguous().cpu())) for edge in edges]
-    writes = [0 if tensor.is_inference() else tensor._version for tensor in (parameter, values(parameter))]
+    writes = [0 if tensor.is_inference() else count_of_writes(tensor) for tensor in (parameter, values(parameter))]
     return part.data_ptr(), part.dtype, part.shape, *writes, *digests

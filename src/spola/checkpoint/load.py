@@ -11,14 +11,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
 from spola.checkpoint.frozen import FrozenWeights
+from spola.checkpoint.local_blocks import Share, Shares, local
 from spola.checkpoint.manifest import decode
-from spola.checkpoint.naming import NamedModel, Optimizers, algorithm, innermost, listed
 from spola.checkpoint.reader import Reader
-from spola.checkpoint.shares import Share, Shares, local
+from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed
+from spola.compat import dtensor
 from spola.storage import Folder, PathLike
+from spola.tracing import traced
 
 
 def _some(names: Collection[str]) -> str:
@@ -157,8 +158,7 @@ class _Load:
                 return values
             mesh = parameter.device_mesh
             if like_parameter:
-                shape, stride = parameter.shape, parameter.stride()
-                return DTensor.from_local(values, mesh, parameter.placements, shape=shape, stride=stride)
+                return dtensor.like(parameter, values)
             return DTensor.from_local(values, mesh, [Replicate()] * mesh.ndim)
 
         return build

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from spola.checkpoint.local_blocks import Share, whole
 from spola.checkpoint.manifest import MANIFEST, Box, read_manifest, tiles
-from spola.checkpoint.shares import Share, whole
 from spola.checkpoint.tensorfile import CHUNK, DTYPES, bytes_of, check_file, read_chunks
 from spola.resharding import Block
 from spola.storage import DamageError, Folder

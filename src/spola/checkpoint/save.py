@@ -13,17 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from spola.channel.tracing import traced
 from spola.checkpoint.agreement import Team
 from spola.checkpoint.commit import merge
 from spola.checkpoint.contents import model_files
 from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest, write_manifest
-from spola.checkpoint.naming import Optimizers
-from spola.checkpoint.parts import Part, find_part
 from spola.checkpoint.snapshot import Snapshot
+from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.tensorfile import DTYPE_NAMES, write_tensors
+from spola.checkpoint.write_plan import Part, find_part
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
+from spola.tracing import traced
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from spola import limits
+from spola.compat.dtensor import StridedShard
 from spola.resharding import Layout
 
 _PLACEMENT = re.compile(
@@ -63,7 +63,7 @@ def _read_placements(text: str) -> list[Placement]:
                 f"Cannot read {rest!r} in the placements {text!r}. Each is R, S0, S1, P, Pavg, Pmax, Pmin or S0/2."
             )
         if found["factor"]:
-            placements.append(_StridedShard(int(found["dim"]), split_factor=int(found["factor"])))
+            placements.append(StridedShard(int(found["dim"]), split_factor=int(found["factor"])))
         elif found["dim"]:
             placements.append(Shard(int(found["dim"])))
         else:

@@ -46,7 +46,7 @@ def settings_of(options: RunOptions) -> Settings:
     settings = Settings(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)})
     settings.check()
 
-    from spola.train.layout import with_strategy
+    from spola.train.recipe import with_strategy
 
     settings, warning = with_strategy(settings)
     if warning is not None and os.environ.get("RANK", "0") == "0":

@@ -1,9 +1,9 @@
 """The interface of PaddlePaddle's Fleet, for PyTorch models."""
 
-from spola.fleet.collective import data_index, data_num, device, init, loss_scale
 from spola.fleet.dataset import QueueDataset
 from spola.fleet.embedding import SparseEmbedding
 from spola.fleet.fs import FileSystem, HDFSClient, LocalFS
+from spola.fleet.host_collectives import barrier_worker, util
 from spola.fleet.job import (
     is_first_worker,
     is_server,
@@ -17,12 +17,12 @@ from spola.fleet.job import (
     worker_num,
 )
 from spola.fleet.model import distributed_model, load_model
+from spola.fleet.multislot import Bags, Slot
 from spola.fleet.optimizer import DistributedOptimizer, distributed_optimizer
 from spola.fleet.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker
 from spola.fleet.servers import init_server, init_worker, run_server, save_tables, stop_worker
-from spola.fleet.slots import Bags, Slot
-from spola.fleet.utilities import barrier_worker, util
-from spola.parallel.strategy.strategy import DistributedStrategy
+from spola.fleet.state import data_index, data_num, device, init, loss_scale
+from spola.strategy.strategy import DistributedStrategy
 
 __all__ = [
     "Bags",

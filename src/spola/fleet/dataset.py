@@ -18,7 +18,7 @@ from typing import IO, Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from spola.fleet.fs import FileSystem
-from spola.fleet.slots import Batch, LineError, Samples, Slot
+from spola.fleet.multislot import Batch, LineError, Samples, Slot
 from spola.storage import PathLike
 
 _BLOCK = 1 << 20

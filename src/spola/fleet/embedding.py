@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from spola.channel.tensors import describe
 from spola.fleet import worker
+from spola.memory.tensors import describe
 from spola.sparse.table import Spec
 
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from spola.backend.group import Group
-from spola.backend.rendezvous import fresh_store, roster_from_store
 from spola.fleet.roles import PaddleCloudRoleMaker, Place, Role, RoleMaker, address
+from spola.group.rendezvous import fresh_store, roster_from_store
 
 _TIMEOUT = dist.default_pg_timeout
 

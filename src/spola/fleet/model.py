@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from spola.exchange import Exchange
 from spola.fleet import worker
-from spola.fleet.collective import state
-from spola.moe import Exchange
-from spola.parallel.cuts import replace_parameters
+from spola.fleet.state import state
+from spola.parallel.apply.precision import compute_in, keep_masters
+from spola.parallel.build import agree, copy_from_first_rank, outline, parallelize, require_fit, share_random_state
 from spola.parallel.experts import distribute_experts
-from spola.parallel.model import agree, copy_from_first_rank, outline, parallelize, require_fit, share_random_state
-from spola.parallel.precision import compute_in, keep_masters
-from spola.parallel.tensor_plan import TensorPlan
+from spola.parallel.plan.cuts import replace_parameters
+from spola.parallel.plan.tensor_plan import TensorPlan
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -90,10 +90,11 @@ def load_model(
         spola.fleet.init(is_collective=True, strategy=strategy)
         model = spola.fleet.load_model("tiny")
     """
-    from spola.parallel import loading, pretrained  # Here, as they import transformers.
+    from spola.models.pretrained import files  # Here, as they import transformers.
+    from spola.parallel.weights import loading
 
     recipe, mesh, name = state().follow(), state().mesh, os.fspath(name)
-    config = pretrained.read_config(name, "The model")
+    config = files.read_config(name, "The model")
     require_fit(loading.meta_model(config), mesh.degrees, recipe, tensor_plan)
     model = loading.load_model(name, config, mesh, dtype=dtype, tensor_plan=tensor_plan)
     model.train()

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spola.fleet import job, worker
-from spola.fleet.collective import state
-from spola.parallel import update
-from spola.parallel.gradients import Gradients
-from spola.parallel.strategy.recipe import Recipe
-from spola.parallel.strategy.strategy import DistributedStrategy, fields_of
+from spola.fleet.state import state
+from spola.parallel.recipe import Recipe
+from spola.parallel.step import update
+from spola.parallel.step.gradients import Gradients
+from spola.strategy.strategy import DistributedStrategy, fields_of
 
 
 class DistributedOptimizer(Optimizer):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spola.channel import pool
 from spola.checkpoint.tensorfile import bytes_of, check_file, checksum, read_chunks, write_tensors
+from spola.memory import pool
 from spola.sparse.table import Spec, Tables
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
 

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from spola.channel.errors import MismatchError
 from spola.fleet import job, table_files
 from spola.fleet.roles import Role
-from spola.parallel.model import agree, outline
+from spola.group.errors import MismatchError
+from spola.parallel.build import agree, outline
 from spola.sparse.client import Client, Local, Update
 from spola.sparse.table import Sorted, Spec, add_up
 from spola.sparse.wire import Wire

@@ -7,12 +7,13 @@ import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
-from spola.generate.dense import split_linears
+from spola.compat.dtensor import local
 from spola.generate.source import Source
-from spola.moe.experts import holds_experts
-from spola.parallel.loading import load_model
-from spola.parallel.mesh import local, make_mesh
-from spola.parallel.pretrained import read_generation_config
+from spola.generate.tensor_parallel import split_linears
+from spola.models.expert_layer import holds_experts
+from spola.models.pretrained.files import read_generation_config
+from spola.parallel.mesh import make_mesh
+from spola.parallel.weights.loading import load_model
 
 
 def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrainedModel:
@@ -21,7 +22,7 @@ def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrained
     held: Any = (source.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
     model = load_model(source.weights, source.config, make_mesh(None, device), dtype=held, vocabulary=source.vocabulary)
     if source.adapter:
-        from spola.generate.adapter import merge_adapter  # PEFT is slow to import.
+        from spola.models.lora.peft_files import merge_adapter  # PEFT is slow to import.
 
         merge_adapter(model, source.adapter)
         # The adapter may have learnt to stop at other tokens.
@@ -48,4 +49,5 @@ def _compute_in_float32(model: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(lambda _module, _inputs, output: output.float())
         elif not holds_experts(module):
-            module._apply(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, recurse=False)
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                tensor.data = tensor.float() if tensor.is_floating_point() else tensor

@@ -1,4 +1,4 @@
-"""Decode steps in the C++ core (csrc/decode.hpp), for the architectures whose layers it knows.
+"""Decode steps in the C++ core (csrc/decode/decode.hpp), for the architectures whose layers it knows.
 
 A rank runs its own heads and its own experts, and one all-reduce follows each. The prompt still goes through
 transformers' modules, which share their weights with this.
@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from spola import _core
-from spola.channel.tensors import TYPES
-from spola.generate.dense import Summed, add_up
-from spola.moe.experts import holds_experts
-from spola.moe.products import NATIVE_TYPES
+from spola.generate.tensor_parallel import Summed, add_up
+from spola.kernels.grouped.cpu import NATIVE_TYPES
+from spola.memory.tensors import TYPES
+from spola.models.expert_layer import holds_experts
 from spola.parallel.experts import local_experts
 
 # For each model type, where a layer keeps its mixture, and that its router.

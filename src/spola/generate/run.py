@@ -13,11 +13,11 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, StopStringCriteria, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
-from spola.channel.tracing import traced
 from spola.generate.model import load
 from spola.generate.native import NativeSteps, is_native
 from spola.generate.settings import Settings
 from spola.generate.source import Source
+from spola.tracing import traced
 
 # A model's generation_config.json may set these. They shape sampling, ask for another search, or go by a rank's clock.
 _UNUSED = (

@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from spola.data import byte_tokenizer
 from spola.data.chat import ChatTemplate
 from spola.generate.settings import Settings
-from spola.parallel.hub import find_file, pin
-from spola.parallel.pretrained import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
+from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
+from spola.models.pretrained.hub import find_file, pin
 from spola.template_arguments import template_arguments
 from spola.terminal import say
 
@@ -80,7 +80,7 @@ def _is_adapter(name: str) -> bool:
 
 def _base_of(adapter: str) -> str:
     """As in transformers, a whole model in the adapter's own folder comes before the one that it names."""
-    from spola.generate.adapter import read_adapter  # PEFT is slow to import.
+    from spola.models.lora.peft_files import read_adapter  # PEFT is slow to import.
 
     config = read_adapter(adapter)
     named = config.base_model_name_or_path
@@ -92,7 +92,7 @@ def _base_of(adapter: str) -> str:
 
 
 def _vocabulary_of(adapter: str) -> int:
-    from spola.generate.adapter import read_adapter
+    from spola.models.lora.peft_files import read_adapter
 
     trained = getattr(read_adapter(adapter), "trainable_token_indices", None) or []
     lists = trained.values() if isinstance(trained, dict) else [trained]

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from spola.backend.rendezvous import fresh_store
+from spola.group.rendezvous import fresh_store
 from spola.launch.failures import Cause, describe_error
 from spola.launch.job import Job
 from spola.terminal import say

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from spola.moe import Exchange
-from spola.moe.experts import Adapter, holds_experts, run_experts
-from spola.moe.grouped import as_computed, as_counts
+from spola.exchange import Exchange
+from spola.kernels.grouped.linear import as_computed, as_counts
+from spola.models.expert_layer import Adapter, holds_experts, run_experts
+from spola.models.token_split import gather_tokens, own_tokens
 from spola.parallel.mesh import Mesh
-from spola.parallel.tokens import gather_tokens, own_tokens
 
 
 class ParallelExperts:

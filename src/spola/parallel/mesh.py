@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
 
-from spola.channel.roster import roster_of
+from spola.group.team import roster_of
 from spola.parallel.degrees import Degrees, fit_degrees
 
 
@@ -102,20 +101,3 @@ def mesh_of(degrees: Degrees, device_type: str = "cpu") -> Mesh:
         grid(replica=degrees.data, shard=degrees.sharding, tensor=degrees.tensor) if cuts_dense else None,
         grid(replica=replicas // shards, shard=shards, expert=degrees.expert) if shards > 1 else None,
     )
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def values(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that needs no gradient, such as a gradient, without `local`'s cost."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def like(tensor: Tensor, part: Tensor) -> Tensor:
-    """`part` as this rank's part of a tensor that is laid out as `tensor` is."""
-    if not isinstance(tensor, DTensor):
-        return part
-    return DTensor.from_local(part, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from spola.moe import Exchange
-from spola.moe.experts import holds_experts
+from spola.exchange import Exchange
+from spola.models.expert_layer import holds_experts
 from spola.parallel.experts import ParallelExperts
 
 

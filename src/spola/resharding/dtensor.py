@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from spola.channel.tracing import traced
-from spola.resharding.agreement import Meeting
-from spola.resharding.call import Call, check_local, plain, settled
-from spola.resharding.eager import eager
-from spola.resharding.executor import SCRATCH_BYTES, Job, check_dtype, check_scratch, execute
-from spola.resharding.layout import Layout
-from spola.resharding.route import Route, find_route
+from spola.compat.compiler import eager
+from spola.compat.dtensor import DTensorSpec, TensorMeta, spec_of, values, with_spec
+from spola.resharding.planner.layout import Layout
+from spola.resharding.planner.route import Route, find_route
+from spola.resharding.runtime.call import Call, check_local, plain, settled
+from spola.resharding.runtime.executor import SCRATCH_BYTES, Job, check_dtype, check_scratch, execute
+from spola.resharding.runtime.handshake import Meeting
+from spola.tracing import traced
 
 Placements = tuple[Placement, ...]
 
@@ -59,7 +59,7 @@ def reshard(
                 f"{type(mesh).__name__}. For plain tensors and lists of ranks, use spola.plan_reshard."
             )
         try:
-            route, spec = _destination(x._spec, mesh, tuple(placements), call.rank, id(mesh))
+            route, spec = _destination(spec_of(x), mesh, tuple(placements), call.rank, id(mesh))
         except TypeError:  # They cannot be listed or hashed.
             raise ValueError(
                 f"The placements are {placements!r}, but must be a list, with one for each mesh axis."
@@ -71,9 +71,9 @@ def reshard(
     result, needs_grad = call.run(route, local, x.requires_grad)
     if result.dtype != local.dtype:  # Outside the source, x may have any type.
         x = cast(DTensor, x.to(result.dtype))
-        _, spec = _destination(x._spec, mesh, tuple(placements), call.rank, id(mesh))
+        _, spec = _destination(spec_of(x), mesh, tuple(placements), call.rank, id(mesh))
     if not needs_grad:
-        return _wrap(result, spec)
+        return with_spec(result, spec)
     anchor = x if x.requires_grad else x.detach().requires_grad_()
     return cast(DTensor, _Gradient.apply(anchor, result, spec, route, call))  # type: ignore[no-untyped-call]
 
@@ -158,14 +158,9 @@ def _job(source: object, target: object, rank: int) -> Job:
 
 
 def _local(tensor: DTensor) -> torch.Tensor:
-    local = plain(tensor._local_tensor)
+    local = plain(values(tensor))
     # Outside the mesh, torch's operations leave a zero in place of a scalar.
     return local.new_empty(0) if local.ndim == 0 and tensor.device_mesh.get_coordinate() is None else local
-
-
-def _wrap(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
-    """DTensor's `__init__` does nothing, inside wrappers for the compiler that take longer than a whole slice."""
-    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
 def _ranks(*meshes: DeviceMesh) -> tuple[int, ...]:
@@ -205,7 +200,7 @@ class _Gradient(torch.autograd.Function):
         ctx.options = {"scratch_bytes": call.scratch_bytes, "check": call.check}
         if x.ndim > 1 and route.target.coordinate(call.rank) is None:
             result = result.view((0,) * x.ndim)  # With fewer dimensions, the backward of to_local() fails.
-        return _wrap(result, spec)
+        return with_spec(result, spec)
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None, None, None, None]:

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from spola.channel.tracing import traced
-from spola.resharding.call import Call, plain, settled
-from spola.resharding.eager import eager
-from spola.resharding.executor import SCRATCH_BYTES
-from spola.resharding.layout import Layout
-from spola.resharding.patterns import recognise
-from spola.resharding.route import find_route
-from spola.resharding.transport import usual_device
+from spola.compat.compiler import eager
+from spola.resharding.planner.layout import Layout
+from spola.resharding.planner.route import find_route
+from spola.resharding.runtime.call import Call, plain, settled
+from spola.resharding.runtime.executor import SCRATCH_BYTES
+from spola.resharding.runtime.patterns import recognise
+from spola.resharding.runtime.transport import usual_device
+from spola.tracing import traced
 
 
 class Send(NamedTuple):

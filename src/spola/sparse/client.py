@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spola.backend.work import never_compiled
-from spola.channel import pool
-from spola.channel.tracing import traced
+from spola.compat.compiler import never_compiled
+from spola.memory import pool
 from spola.sparse.server import Save
 from spola.sparse.table import Sorted, Spec, Tables, sort_by_server
 from spola.sparse.wire import Message, Wire, finish
+from spola.tracing import traced
 
 
 class Update(NamedTuple):

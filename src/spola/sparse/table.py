@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from spola import _core
-from spola.channel import pool
+from spola.memory import pool
 
 _MAX_DIM = 1 << 16
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from spola.backend.group import Group
 from spola.backend.work import Work
-from spola.channel import pool
-from spola.channel.errors import PeerError
+from spola.group.errors import PeerError
+from spola.memory import pool
 from spola.sparse.table import Spec
 
 _HEADER_BYTES = 512

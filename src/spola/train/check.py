@@ -12,17 +12,17 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
 
+from spola.compat.dtensor import whole
 from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh
-from spola.train.inputs import Inputs, read_inputs
-from spola.train.layout import micro_batch_of, recipe_of
-from spola.train.model import build_mesh, build_model
+from spola.train.data.inputs import Inputs, read_inputs
+from spola.train.data.stream import Stream
+from spola.train.model.build import build_mesh, build_model
+from spola.train.model.vocabulary import tokens_to_add
+from spola.train.recipe import micro_batch_of, recipe_of
 from spola.train.settings import Settings
-from spola.train.step import StepResult, Trainer
-from spola.train.stream import Stream
-from spola.train.vocabulary import tokens_to_add
+from spola.train.step.trainer import StepResult, Trainer
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}
 _SMALLEST_SHARE = 1e-3  # Of the whole norm. A gradient below it, such as a key bias's, may be nothing but rounding.
@@ -113,7 +113,7 @@ def _trained(trainer: Trainer) -> list[tuple[str, Tensor]]:
 
 def _whole_gradient(parameter: Tensor) -> Tensor:
     gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    return (gradient.full_tensor() if isinstance(gradient, DTensor) else gradient).float()
+    return whole(gradient).float()
 
 
 def _norm(tensor: Tensor) -> float:

@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from spola import limits
-from spola.moe.experts import holds_experts
-from spola.parallel.blocks import find_blocks
-from spola.parallel.cuts import Cut, plan_cuts
+from spola.models.expert_layer import holds_experts
+from spola.parallel.apply.recompute import recomputed_modules
+from spola.parallel.build import require_fit
 from spola.parallel.degrees import Degrees
-from spola.parallel.model import require_fit
-from spola.parallel.recompute import recomputed_modules
-from spola.parallel.tensor_plan import STYLES, tensor_styles
-from spola.train.layout import micro_batch_of, recipe_of
-from spola.train.model import outline_model
+from spola.parallel.plan.blocks import find_blocks
+from spola.parallel.plan.cuts import Cut, plan_cuts
+from spola.parallel.plan.tensor_plan import STYLES, tensor_styles
+from spola.train.model.build import outline_model
+from spola.train.recipe import micro_batch_of, recipe_of
 from spola.train.settings import Settings
 
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")  # As transformers' configs call it.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spola.data.cache import READING_VERSION
+from spola.data.cache.entries import READING_VERSION
 
 Identity = Mapping[str, Any]
 """What a checkpoint's position and optimizer state depend on, by the names that a refusal uses."""

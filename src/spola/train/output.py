@@ -12,10 +12,10 @@ from pathlib import Path
 from spola.checkpoint import export_model
 from spola.checkpoint.adapter import export_adapter
 from spola.checkpoint.agreement import Team
-from spola.checkpoint.exported import require_whole_export
+from spola.checkpoint.verify_export import require_whole_export
 from spola.storage import CheckpointError, Claim, DamageError, Folder
 from spola.terminal import say
-from spola.train.metrics import EXCHANGE, NAME, StepLog
+from spola.train.logs.step_log import EXCHANGE, NAME, StepLog
 from spola.train.settings import Settings
 
 # Settings that can change between the sittings of one run, and so have no say in its default folder.

@@ -12,25 +12,25 @@ import transformers
 
 from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
-from spola.data.cache import READING_VERSION
+from spola.data.cache.entries import READING_VERSION
 from spola.parallel.experts import exchange_of
 from spola.parallel.mesh import Mesh
 from spola.terminal import say
-from spola.train.evaluate import evaluate, require_examples_apart
-from spola.train.exchange_log import ExchangeLog
+from spola.train.data.inputs import read_inputs
+from spola.train.data.stream import Draw, Stream
 from spola.train.identity import has_other_data, refuse_changes, require_agreement
-from spola.train.inputs import read_inputs
-from spola.train.log import Log, open_log
-from spola.train.model import build_mesh, build_model
+from spola.train.logs.exchange_log import ExchangeLog
+from spola.train.logs.progress import introduce, show_progress
+from spola.train.logs.sinks import Log, open_log
+from spola.train.model.build import build_mesh, build_model
+from spola.train.model.special_tokens import name_special_tokens
+from spola.train.model.vocabulary import tokens_to_add
 from spola.train.output import Output
-from spola.train.progress import introduce, show_progress
-from spola.train.sample import write_sample
+from spola.train.sample_text import write_sample
 from spola.train.settings import DEMO_STEPS, PATHS, Settings, flag
 from spola.train.signals import catching_signals
-from spola.train.special_tokens import name_special_tokens
-from spola.train.step import Trainer
-from spola.train.stream import Draw, Stream
-from spola.train.vocabulary import tokens_to_add
+from spola.train.step.evaluate import evaluate, require_examples_apart
+from spola.train.step.trainer import Trainer
 from spola.train.watchdog import Watchdog
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from spola.channel.roster import roster_of
+from spola.group.team import roster_of
 from spola.launch import local
 from spola.terminal import say
 
@@ -25,7 +25,10 @@ _LOOKS = 30  # In the time that a stall lasts before it is told.
 _LOOKS_TO_ANSWER = 2
 _MOST_NAMED = 8
 # A main thread that stands still in one of these waits for a peer.
-_WAITING = ("torch.distributed", *(f"spola.{name}" for name in ("backend", "channel", "moe", "resharding")))
+_WAITING = (
+    "torch.distributed",
+    *(f"spola.{name}" for name in ("backend", "channel", "group", "exchange", "resharding")),
+)
 
 
 class _Answer(NamedTuple):

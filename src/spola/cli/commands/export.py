@@ -32,7 +32,7 @@ def run(options: Options) -> None:
 
     from spola.checkpoint import export_model
     from spola.checkpoint.adapter import export_adapter
-    from spola.checkpoint.run import find_checkpoint
+    from spola.checkpoint.checkpoints import find_checkpoint
     from spola.storage import Folder
 
     checkpoint = find_checkpoint(options.checkpoint, options.step)

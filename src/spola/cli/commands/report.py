@@ -21,9 +21,9 @@ class Options:
 
 def run(options: Options) -> None:
     from spola.storage import Folder
-    from spola.train.history import History
-    from spola.train.metrics import NAME
-    from spola.train.report import render
+    from spola.train.logs.step_log import NAME
+    from spola.train.report.history import History
+    from spola.train.report.page import render
 
     folder = Folder(options.out)
     target = options.to or folder.address("report.html")

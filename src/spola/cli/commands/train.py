@@ -58,7 +58,7 @@ def _dry_run(settings: Settings) -> None:
 
 
 def _preview(settings: Settings, count: int) -> None:
-    from spola.train.preview import preview
+    from spola.train.data.preview import preview
 
     if not 1 <= count <= limits.COUNT:
         sys.exit(f"--preview is {count}, but it must be a number of at least 1 and at most {limits.COUNT:,}.")

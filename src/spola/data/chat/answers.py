@@ -2,10 +2,10 @@
 
 import re
 
-from spola.data.affixes import common_prefix
 from spola.data.chat.prefixes import Prefixes
 from spola.data.chat.template import RenderError, Template
-from spola.data.messages import Message, reasoning_of
+from spola.data.formats.messages import Message, reasoning_of
+from spola.data.text.affixes import common_prefix
 
 _OPENS_THOUGHT = re.compile(r"<think>\s*\Z")
 _CLOSES_THOUGHT = re.compile(r"</think>\s*\Z")

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from spola.data.messages import Message, function_of, wrapped
-from spola.data.records import Conversation
+from spola.data.formats.messages import Message, function_of, wrapped
+from spola.data.formats.records import Conversation
 
 
 def equivalents(conversation: Conversation) -> Iterator[Conversation]:

@@ -10,9 +10,9 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 
 from spola.data.chat.template import RenderError, Template
-from spola.data.messages import REASONING_FIELDS, Message, function_of
-from spola.data.records import Conversation
-from spola.data.values import from_json
+from spola.data.formats.messages import REASONING_FIELDS, Message, function_of
+from spola.data.formats.records import Conversation
+from spola.data.formats.values import from_json
 
 _THINK_TAG = re.compile("(</?think>)")
 _WORD = re.compile(r"[^\W_]+")

@@ -5,10 +5,10 @@ conversation it is given the opening messages and the latest few, and the text o
 answer before. Each text is so built on the last, and the last is compared with the template's own.
 """
 
-from spola.data.affixes import common_suffix
 from spola.data.chat.template import RenderError, Template
-from spola.data.messages import Message
-from spola.data.records import Conversation
+from spola.data.formats.messages import Message
+from spola.data.formats.records import Conversation
+from spola.data.text.affixes import common_suffix
 
 _SHORT = 20  # Messages. Up to here, leaving some out saves less than the comparison costs.
 _STRIDE = 6  # Messages that are left out at a time.

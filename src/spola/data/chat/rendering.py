@@ -12,9 +12,9 @@ from spola.data.chat.conversions import equivalents
 from spola.data.chat.coverage import DroppedError, check_message, check_tools_and_documents, shape_of, with_unique_words
 from spola.data.chat.prefixes import AbridgingError, Prefixes
 from spola.data.chat.template import RenderError, Template
-from spola.data.messages import Message
-from spola.data.records import Conversation, RecordError
-from spola.data.values import as_list, as_object, as_text
+from spola.data.formats.messages import Message
+from spola.data.formats.records import Conversation, RecordError
+from spola.data.formats.values import as_list, as_object, as_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

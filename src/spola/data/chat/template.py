@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from spola.data.affixes import common_prefix
-from spola.data.messages import REASONING_FIELDS, Message, function_of, reasoning_of
-from spola.data.values import from_json
+from spola.compat.transformers_models import compile_chat_template
+from spola.data.formats.messages import REASONING_FIELDS, Message, function_of, reasoning_of
+from spola.data.formats.values import from_json
+from spola.data.text.affixes import common_prefix
 
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
@@ -30,10 +31,8 @@ class Template:
 
     def __init__(self, source: str, variables: Mapping[str, Any], marks: Mapping[str, bool]) -> None:
         # apply_chat_template copies the messages and the tools several times over at each call.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         try:
-            self._render: Callable[..., str] = _compile_jinja_template(source).render
+            self._render: Callable[..., str] = compile_chat_template(source).render
         except Exception as error:
             raise ValueError(f"The chat template is not valid Jinja: {error}") from error
         self._variables, self._marks = variables, marks

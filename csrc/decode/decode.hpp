@@ -1,0 +1,59 @@
+// The two halves of a decoder layer, for one token. Between its matrix products a decode step does very little, but
+// each product empties the caches, so that little takes as long in Python as the products themselves.
+//
+// Each half replaces the hidden state by this rank's term of the next one: the ranks' results add up to it. The caller
+// keeps all tensors alive.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/element.hpp"
+
+namespace spola {
+
+// A linear layer, or one for each of several experts.
+struct Matrix {
+  const void* weights;  // [outputs, inputs]
+  Type type;
+  size_t outputs, inputs;
+  const float* bias;  // May be null.
+};
+
+// What surrounds either half: RMS normalisation before it, and the residual connection after.
+struct Residual {
+  const float* norm;
+  float epsilon;
+  float scale;  // Of the half's result.
+  bool keeps;   // Whether this is the one rank whose term includes the old state.
+};
+
+// This rank's heads of grouped-query attention, with rotary positions.
+struct Attention {
+  Residual residual;
+  Matrix query, key, value, output;
+  const float *query_norm, *key_norm;  // For each head, or null.
+  size_t head_size;
+  float scale;
+
+  struct Cache {
+    float *keys, *values;  // [heads, capacity, head_size]
+    size_t capacity;
+    size_t length;  // Positions that are filled. The step fills the next.
+  };
+
+  // `turn` holds the position's cosines and then its sines, head_size of each.
+  void step(float* hidden, const float* turn, Cache cache, int threads) const;
+};
+
+// A softmax router, and this rank's run of SiLU-gated experts.
+struct Mixture {
+  Residual residual;
+  Matrix router, gate_up, down;
+  size_t first, held;
+  size_t top_k;
+  bool normalises;  // Whether the chosen experts' weights are scaled to sum to one.
+
+  void step(float* hidden, int threads) const;
+};
+
+}  // namespace spola

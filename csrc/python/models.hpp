@@ -1,0 +1,51 @@
+// Grouped products and decode steps.
+#pragma once
+
+#include "decode/decode.hpp"
+#include "kernels/grouped.hpp"
+#include "python/addresses.hpp"
+
+namespace spola::python {
+
+inline void bind_experts(nb::module_& m) {
+  m.def(
+      "grouped_product",
+      [](Address out, Address rows, Address weights, Type type, size_t outputs, size_t inputs,
+         const std::vector<size_t>& counts, int threads, int lanes) {
+        GroupedProduct{at<float>(out), at<float>(rows), at(weights), type, outputs, inputs, counts}.run(threads, lanes);
+      },
+      FreeGil());
+}
+
+inline void bind_decode(nb::module_& m) {
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Address weights, Type type, size_t outputs, size_t inputs, Address bias) {
+        new (self) Matrix{at(weights), type, outputs, inputs, at<float>(bias)};
+      });
+  nb::class_<Residual>(m, "Residual")
+      .def("__init__", [](Residual* self, Address norm, float epsilon, float scale, bool keeps) {
+        new (self) Residual{at<float>(norm), epsilon, scale, keeps};
+      });
+  nb::class_<Attention>(m, "Attention")
+      .def("__init__",
+           [](Attention* self, Residual residual, Matrix query, Matrix key, Matrix value, Matrix output,
+              Address query_norm, Address key_norm, size_t head_size, float scale) {
+             new (self) Attention{residual,  query, key, value, output, at<float>(query_norm), at<float>(key_norm),
+                                  head_size, scale};
+           })
+      .def(
+          "step",
+          [](const Attention& attention, Address hidden, Address turn, Address keys, Address values, size_t capacity,
+             size_t length, int threads) {
+            attention.step(at<float>(hidden), at<float>(turn), {at<float>(keys), at<float>(values), capacity, length},
+                           threads);
+          },
+          FreeGil());
+  nb::class_<Mixture>(m, "Mixture")
+      .def(nb::init<Residual, Matrix, Matrix, Matrix, size_t, size_t, size_t, bool>())
+      .def(
+          "step", [](const Mixture& mixture, Address hidden, int threads) { mixture.step(at<float>(hidden), threads); },
+          FreeGil());
+}
+
+}  // namespace spola::python

@@ -1,0 +1,46 @@
+// The module spola._core.
+#include "python/connection.hpp"
+#include "python/exchange.hpp"
+#include "python/models.hpp"
+#include "python/sparse.hpp"
+
+using namespace spola;
+using namespace spola::python;
+
+namespace {
+
+void set_error(const char* kind, const char* message) {
+  // A message that was cut to fit shared memory may end within a character.
+  nb::object text = nb::steal(PyUnicode_DecodeUTF8(message, std::strlen(message), "replace"));
+  PyErr_SetObject(nb::module_::import_("spola.group.errors").attr(kind).ptr(), text.ptr());
+}
+
+void translate(const std::exception_ptr& error, void*) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const PeerFailure& failure) {
+    set_error("PeerError", failure.what());
+  } catch (const Disagreement& disagreement) {
+    set_error("MismatchError", disagreement.what());
+  } catch (const std::system_error& failure) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(failure.code().value(), failure.what()).ptr());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  m.doc() = "Spola's native core.";
+  nb::set_leak_warnings(false);  // A process may end with its groups open.
+  nb::register_exception_translator(translate);
+  bind_types(m);
+  bind_connection(m);
+  bind_collectives(m);
+  bind_shortcut(m);
+  bind_exchange(m);
+  bind_kernels(m);
+  bind_experts(m);
+  bind_table(m);
+  bind_slots(m);
+  bind_decode(m);
+}

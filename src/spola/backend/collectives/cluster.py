@@ -1,0 +1,221 @@
+"""Collectives over several hosts: shared memory within each, and messages between them.
+
+A part that a whole host needs crosses the network to one of its ranks, and what a host contributes to a reduction is
+reduced there before it crosses. The ranks of a host take turns at that, so that they share the work.
+"""
+
+import contextlib
+import itertools
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from spola import _core
+from spola.backend.collectives.engine import NOTHING, HostEngine
+from spola.backend.collectives.reductions import Reduction
+from spola.backend.p2p.mailbox import Mailbox
+from spola.backend.p2p.matching import COLLECTIVE, Post
+from spola.group.errors import MismatchError, PeerError
+from spola.group.hosts import Hosts
+from spola.group.team import Roster, check_same, read_note, write_note
+from spola.memory import pool
+from spola.memory.tensors import TYPES, Span, bytes_at, span
+
+_COMPLAINT = "!"
+_MEETING = "a collective call"  # The host's ranks must not be told of a difference before the other hosts know.
+_SEGMENT = 32 << 20  # A reduction goes in segments of this many bytes, which bounds its scratch memory.
+_LEAST_PART = 256 << 10  # An all_reduce is not cut finer, since each part costs a message a host.
+_GLANCE = timedelta(seconds=0.5)
+_GRACE = 1.0  # A rank that waits for another that waits too allows this much longer, to hear whom that one blames.
+
+
+def _scratch(nbytes: int) -> Tensor:
+    return pool.empty((nbytes,), torch.uint8)
+
+
+def _piece(part: Span, start: int, length: int) -> Span:
+    return part[0] + start, max(0, min(length, part[1] - start))
+
+
+class ClusterEngine:
+    def __init__(self, roster: Roster, hosts: Hosts, mailbox: Mailbox) -> None:
+        self.timeout, self._rank, self._names, self._mailbox = roster.timeout, roster.rank, roster.names, mailbox
+        self._members, self._here, self._position = hosts.members, hosts.here, hosts.here.index(roster.rank)
+        self._host_of = {rank: host for host in hosts.members for rank in host}
+        self._connection, self._host = hosts.connection, HostEngine(hosts.connection, roster.timeout)
+        self._calls, self._last_call = 0, "none"
+
+    def refuse(self, complaint: str) -> NoReturn:
+        with self._agreed(_COMPLAINT + complaint):
+            raise AssertionError("a meeting with a complaint raises")
+
+    def barrier(self, call: str) -> None:
+        with self._agreed(call):
+            pass
+
+    def all_reduce(self, call: str, reduction: Reduction, data: Span) -> None:
+        with self._agreed(call):
+            for start in range(0, data[1], _SEGMENT):
+                segment = _piece(data, start, _SEGMENT)
+                length = max(_LEAST_PART, -(-segment[1] // len(self._names) // 64) * 64)
+                parts = [_piece(segment, rank * length, length) for rank in range(len(self._names))]
+                self._reduce_scatter(call, reduction, parts, parts[self._rank])
+                self._all_gather(call, parts[self._rank], parts)
+
+    def reduce_scatter(self, call: str, reduction: Reduction, inputs: Sequence[Span], output: Span) -> None:
+        length = max(64, _SEGMENT // len(inputs) // 64 * 64)
+        with self._agreed(call):
+            for start in range(0, max(nbytes for _, nbytes in inputs), length):
+                pieces = [_piece(part, start, length) for part in inputs]
+                self._reduce_scatter(call, reduction, pieces, _piece(output, start, length))
+
+    def all_gather(self, call: str, data: Span, outputs: Sequence[Span]) -> None:
+        with self._agreed(call):
+            _core.copy(outputs[self._rank][0], *data)
+            self._all_gather(call, outputs[self._rank], outputs)
+
+    def all_to_all(self, call: str, inputs: Sequence[Span], outputs: Sequence[Span]) -> None:
+        ranks = range(len(inputs))
+        table = struct.Struct(f"{2 * len(inputs)}q")
+        with self._agreed(call):
+            ours = table.pack(*(nbytes for _, nbytes in (*inputs, *outputs)))
+            sizes = [table.unpack(theirs) for theirs in self._share(ours)]
+            for source, target in itertools.product(ranks, ranks):
+                if (sent := sizes[source][target]) != (expected := sizes[target][len(inputs) + source]):
+                    raise MismatchError(
+                        f"Rank {self._names[source]} called {call} with {sent} bytes for rank {self._names[target]}, "
+                        f"which called it with room for {expected}."
+                    )
+            far = [peer for peer in ranks if peer not in self._here]
+            posts = [self._receive(outputs[peer], peer) for peer in far if outputs[peer][1]]
+            posts += [self._send(inputs[peer], peer) for peer in far if inputs[peer][1]]
+            self._host.all_to_all(call, [inputs[p] for p in self._here], [outputs[p] for p in self._here])
+            self._finish(posts, self.timeout)
+
+    def _all_gather(self, call: str, data: Span, outputs: Sequence[Span]) -> None:
+        posts = [
+            self._send(data, self._agent(host, self._rank)) for host in self._members if host != self._here and data[1]
+        ]
+        turns = self._turns(outputs)
+        mine = [turn[self._position] for turn in turns]
+        posts += [self._receive(outputs[p], p) for p in mine if p is not None and p not in self._here]
+        self._finish(posts, self.timeout)
+        for turn in turns:
+            parts = [NOTHING if peer is None else outputs[peer] for peer in turn]
+            self._host.all_gather(call, parts[self._position], parts)
+
+    def _reduce_scatter(self, call: str, reduction: Reduction, inputs: Sequence[Span], output: Span) -> None:
+        # Partial results cross in float32, and an average is divided at the end, so that rounding happens once.
+        dtype = reduction.dtype
+        wide = torch.float32 if dtype.is_floating_point and dtype.itemsize == 2 else dtype
+        op = _core.Op.SUM if reduction.op == _core.Op.AVG else reduction.op
+        partial = Reduction(reduction.name, wide, op, _core.Reduction(TYPES[wide], op))
+
+        def widened(part: Span) -> Tensor:
+            return bytes_at(part).view(dtype).to(wide) if part[1] else _scratch(0)
+
+        nbytes = output[1] // dtype.itemsize * wide.itemsize
+        totals = {host[0]: _scratch(nbytes) for host in self._members}
+        far = [host for host in self._members if host != self._here and nbytes]
+        posts = [self._mailbox.receive(totals[h[0]], self._agent(h, self._rank), 0, COLLECTIVE) for h in far]
+        for turn in self._turns(inputs):
+            parts, owner = [widened(NOTHING if p is None else inputs[p]) for p in turn], turn[self._position]
+            total = totals[self._here[0]] if owner == self._rank else _scratch(parts[self._position].nbytes)
+            self._host.reduce_scatter(call, partial, [span(part) for part in parts], span(total))
+            if owner is not None and owner != self._rank:
+                posts.append(self._mailbox.send(total, owner, 0, COLLECTIVE))
+        self._finish(posts, self.timeout)
+        if nbytes:
+            result = totals[0].view(wide)
+            partial.kernel.run(span(result), [total.data_ptr() for total in totals.values()])
+            if reduction.op == _core.Op.AVG:
+                result.div_(len(self._names), rounding_mode=None if wide.is_floating_point else "trunc")
+            bytes_at(output).view(dtype).copy_(result)
+
+    def _agent(self, host: list[int], rank: int) -> int:
+        """The rank of `host` that deals with `rank`'s part."""
+        return host[self._host_of[rank].index(rank) % len(host)]
+
+    def _turns(self, parts: Sequence[Span]) -> list[list[int | None]]:
+        """The ranks whose parts are not empty, in rows: in each, a rank of this host is the agent of at most one."""
+        columns: dict[int, list[int]] = {agent: [] for agent in self._here}
+        for rank, (_, nbytes) in enumerate(parts):
+            if nbytes:
+                columns[self._agent(self._here, rank)].append(rank)
+        return [list(turn) for turn in itertools.zip_longest(*columns.values())]
+
+    @contextlib.contextmanager
+    def _agreed(self, call: str) -> Iterator[None]:
+        """Compares all ranks' calls first. A rank that drops out midway is out of step for good, so it leaves."""
+        self._connection.check_present()  # Outside the `try`: a forked child must not close its parent's links.
+        self._calls += 1
+        try:
+            calls = [read_note(note) for note in self._share(write_note(call))]
+            for complaint in (theirs for theirs in calls if theirs.startswith(_COMPLAINT)):
+                raise ValueError(complaint.removeprefix(_COMPLAINT))
+            check_same(calls, self._names, self._calls)
+            self._last_call = call
+            yield
+        except ValueError:
+            raise
+        except PeerError as error:
+            message = f"{error} [in {call}, call {self._calls}; the last call that all had made: {self._last_call}]"
+            self._mailbox.close(str(error))
+            raise PeerError(message) from None
+        except BaseException:
+            self._mailbox.close(f"it was interrupted in {call}")
+            raise
+
+    def _share(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, all of one length. The first rank of each host speaks for it."""
+        order, length = [rank for host in self._members for rank in host], len(data)
+        everyone = bytearray(length * len(order))
+        address = torch.frombuffer(everyone, dtype=torch.uint8).data_ptr()
+        starts = {rank: at * length for at, rank in enumerate(order)}
+        everyone[starts[self._rank] : starts[self._rank] + length] = data
+        parts = [(address + starts[rank], length) for rank in self._here]
+        self._host.timeout = self.timeout
+        self._host.all_gather(_MEETING, parts[self._position], parts)
+        self._host.timeout = self.timeout + 2 * _GRACE
+        if self._position == 0:
+            blocks = {host[0]: (address + starts[host[0]], length * len(host)) for host in self._members}
+            ours = blocks.pop(self._rank)
+            posts = [self._receive(block, first) for first, block in blocks.items()]
+            try:
+                self._finish(posts + [self._send(ours, first) for first in blocks], self.timeout + _GRACE)
+            except BaseException as error:
+                self._mailbox.close(str(error) or "it was interrupted")  # While `everyone` is still there.
+                raise
+        whole = [(address, len(everyone)), *[NOTHING] * (len(self._here) - 1)]
+        self._host.all_gather(_MEETING, whole[self._position], whole)
+        return [bytes(everyone[starts[rank] : starts[rank] + length]) for rank in range(len(order))]
+
+    def _send(self, data: Span, peer: int) -> Post:
+        return self._mailbox.send(bytes_at(data), peer, 0, COLLECTIVE)
+
+    def _receive(self, room: Span, peer: int) -> Post:
+        return self._mailbox.receive(bytes_at(room), peer, 0, COLLECTIVE)
+
+    def _finish(self, posts: list[Post], timeout: float) -> None:
+        """A peer may be held up by another rank of its host, so a fault of any of them ends the wait for it."""
+        deadline, fault = time.monotonic() + timeout, ""
+        while posts := [post for post in posts if not post.is_success()]:
+            for post in posts:
+                if post.is_completed():
+                    post.wait()
+            late = sorted({rank for post in posts if post.peer is not None for rank in self._host_of[post.peer]})
+            if fault:  # Seen a glance ago, so not just a rank that finished this call and ended.
+                raise PeerError(fault)
+            if time.monotonic() > deadline:
+                names = " or ".join(f"rank {self._names[rank]}" for rank in late)
+                raise PeerError(f"Rank {self._names[self._rank]} timed out after {timeout:g} s; {names} is late")
+            fault = next(filter(None, map(self._mailbox.fault, late)), "")
+            with contextlib.suppress(PeerError):
+                posts[0].wait(_GLANCE)
+            if posts[0].is_success():
+                fault = ""

@@ -1,0 +1,87 @@
+"""Gives the core contiguous bytes for tensors of any layout, however they overlap."""
+
+import torch
+from torch import Tensor
+
+from spola.memory import pool
+from spola.memory.checks import alias, hold, is_dense, memory_problem
+from spola.memory.ranges import Ranges
+from spola.memory.tensors import Span, overwrite, span
+
+
+def check_usable(tensor: Tensor, written: bool) -> None:
+    if not tensor.is_cpu:
+        raise ValueError(
+            f"the spola backend takes CPU tensors, but got one on {tensor.device}. torch cannot pair it with NCCL in "
+            "one group, so make a second: dist.new_group(backend='nccl')"
+        )
+    if tensor.layout != torch.strided and not tensor.is_nested:
+        raise ValueError(f"only all_reduce takes a sparse tensor, in COO form, but this call got a {tensor.layout} one")
+    if hasattr(tensor, "to_local"):
+        raise ValueError("a collective takes plain tensors, but got a DTensor; pass its to_local()")
+    check_memory(tensor, written)
+
+
+def check_memory(tensor: Tensor, written: bool) -> None:
+    if problem := memory_problem(tensor, written):
+        raise ValueError(f"a tensor {problem}")
+
+
+class Staging:
+    """The tensors of one call. It keeps them alive, and has copies stand in for those that the core cannot use.
+
+    That is a tensor which is not dense, or which overlaps an earlier one while either is written. All copies are read
+    before the call and written after it, so the results are as if the tensors lay apart.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._held: list[object] = []
+        self._read, self._written = Ranges(), Ranges()
+        self._before: list[tuple[Tensor, Tensor]] = []
+        self._after: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(
+        self, tensor: Tensor, *, read: bool = False, write: bool = False, in_place: Span | None = None, offset: int = 0
+    ) -> Span:
+        """The bytes that the call is to use for `tensor`.
+
+        `in_place` is an output that the core can write over this input, if it lies exactly `offset` bytes into it.
+        """
+        self.keep(tensor)
+        if tensor.is_cpu and tensor.layout == torch.strided and is_dense(tensor):
+            start, nbytes = span(tensor)
+            end = start + nbytes
+            if in_place is not None and in_place[0] == start + offset:
+                clashes = self._written.overlaps(start, in_place[0]) or self._written.overlaps(sum(in_place), end)
+            else:
+                clashes = self._written.overlaps(start, end) or (write and self._read.overlaps(start, end))
+            (self._written if write else self._read).add(start, end)
+            if not clashes:
+                return start, nbytes
+        else:
+            check_usable(tensor, write)
+        original, copy = alias(tensor), pool.empty(tensor.shape, tensor.dtype)
+        if read:
+            self._before.append((copy, original))
+        if write:
+            self._after.append((original, copy))
+        return span(copy)
+
+    def keep(self, tensor: Tensor) -> None:
+        self._tensors.append(tensor)
+
+    def hold(self) -> None:
+        """For a call that goes on after it has returned: the tensors' memory stays in place until `release`."""
+        self._held = hold(*self._tensors)
+
+    def release(self) -> None:
+        self._held.clear()
+
+    def fill(self) -> None:
+        for target, source in self._before:
+            overwrite(target, source)
+
+    def deliver(self) -> None:
+        for target, source in self._after:
+            overwrite(target, source)

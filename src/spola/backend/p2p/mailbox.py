@@ -1,0 +1,191 @@
+"""Send and receive, through pipes within a host and links between hosts."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from spola.backend.p2p.matching import USER, Envelope, Post, Sorter
+from spola.backend.p2p.pipe import Pipe
+from spola.backend.work import Couriers
+from spola.group.errors import PeerError
+from spola.group.hosts import Hosts
+from spola.group.links import Links, Words
+from spola.group.team import Roster
+
+CLOSED = "it closed the group"
+"""The reason of a rank that leaves in good order."""
+
+_GLANCE = 0.05  # Seconds between looks for peers that are gone.
+
+
+class Mailbox:
+    """A thread that waits for a message moves the pipes itself. While none does, a thread of the mailbox's own does."""
+
+    def __init__(self, roster: Roster, hosts: Hosts, couriers: Couriers) -> None:
+        self.timeout, self._rank, self._names, self._couriers = roster.timeout, roster.rank, roster.names, couriers
+        self._connection, self._sorter = hosts.connection, Sorter(list(roster.names))
+        self._pipes = {peer: Pipe(hosts.connection, at, peer, self._sorter) for at, peer in enumerate(hosts.here)}
+        self._lock = threading.RLock()
+        self._open: dict[Post, None] = {}
+        """A post takes itself out when it finishes, on any thread, so loops go over a copy."""
+        self._waiters = 0
+        self._wanted = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        far = [peer for peer in range(roster.size) if peer not in self._pipes]
+        self._links = Links(roster, far, self._arrive, hosts.connection.poke) if far else None
+
+    def send(self, tensor: Tensor, peer: int, tag: int, space: int = USER) -> Post:
+        with self._lock:
+            send = self._post("send", peer, space, tag, tensor)
+            if fault := self.fault(peer):  # A short message would fit in the ring, and be lost without a word.
+                send.finish(PeerError(fault))
+            elif peer in self._pipes:
+                self._pipes[peer].sends.append(send)
+                self._pipes[peer].push()
+            elif self._links is not None:
+                *words, nbytes = send.envelope
+                self._links.send(
+                    peer, (words[0], words[1], words[2]), (send.address, nbytes), partial(self._sent, send)
+                )
+            return self._watch(send)
+
+    def receive(self, tensor: Tensor, peer: int | None, tag: int, space: int = USER) -> Post:
+        with self._lock:
+            receive = self._post("recv", peer, space, tag, tensor)
+            self._sorter.expect(receive)
+            return self._watch(receive)
+
+    def fault(self, peer: int) -> str:
+        """Why nothing more will come from `peer`; empty while it is well."""
+        if peer in self._pipes:
+            return self._connection.fault(self._pipes[peer].position)
+        return self._links.faults.get(peer, "") if self._links else ""
+
+    def close(self, reason: str) -> None:
+        """Leaves the group. What is still open fails."""
+        self._connection.leave(reason)
+        self._closed = True
+        self._wanted.set()
+        self._connection.poke()
+        if self._links is not None:
+            self._links.close(reason)
+        if self._thread is not None:
+            self._thread.join(1)
+        self._fail_all()
+
+    def _post(self, what: str, peer: int | None, space: int, tag: int, tensor: Tensor) -> Post:
+        if peer is not None and not 0 <= peer < len(self._names):
+            raise ValueError(f"The peer of {what} is {peer}, but the group's ranks are 0 to {len(self._names) - 1}.")
+        if not -(2**63) <= tag < 2**63:
+            raise ValueError(f"The tag is {tag}, but it must fit in 64 bits.")
+        self._connection.check_present()
+        return Post(what, peer, space, tag, tensor, self._couriers, self._wait, self._open)
+
+    def _watch(self, post: Post) -> Post:
+        if not post.is_completed() and post.envelope.space == USER:  # A collective always waits for its own messages.
+            post.stage.hold()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="spola messages", daemon=True)
+                self._thread.start()
+            self._wanted.set()
+        return post
+
+    def _sent(self, send: Post) -> None:
+        with self._lock:
+            send.finish()
+        self._connection.poke()
+
+    def _arrive(self, peer: int, words: Words, nbytes: int, take: Callable[[int], None]) -> None:
+        with self._lock:
+            letter = self._sorter.begin(peer, Envelope(*words, nbytes))
+        take(letter.address)
+        with self._lock:
+            self._sorter.land(letter)
+        self._connection.poke()
+
+    def _wait(self, post: Post, timeout: float | None) -> None:
+        with self._lock:
+            self._waiters += 1
+        try:
+            self._drive(post.is_completed, self.timeout if timeout is None else timeout)
+        finally:
+            with self._lock:
+                self._waiters -= 1
+        if timeout is None:
+            self._time_out(post)
+
+    def _serve(self) -> None:
+        while self._wanted.wait() and not self._closed:
+            # A caller that waits at once does the work itself, and does it faster alone.
+            time.sleep(0.01 if self._waiters else 0.0005)
+            self._drive(lambda: not self._open or self._waiters > 0, math.inf)
+            with self._lock:
+                if not self._open and not self._closed:
+                    self._wanted.clear()
+
+    def _drive(self, enough: Callable[[], bool], timeout: float) -> None:
+        deadline, next_look = time.monotonic() + timeout, time.monotonic() + _GLANCE
+        while not self._closed:
+            seen = self._connection.events()
+            self._move()
+            if (now := time.monotonic()) >= min(next_look, deadline):
+                next_look = now + _GLANCE
+                self._fail_hopeless()
+            if enough() or now >= deadline:
+                return
+            try:
+                self._connection.await_event(seen, min(next_look, deadline) - now)
+            except PeerError:  # This rank has left the group, on another thread.
+                break
+        self._fail_all()
+
+    def _move(self) -> None:
+        with self._lock:
+            before = len(self._open)
+            for pipe in self._pipes.values():
+                pipe.push()
+                pipe.pull()
+            if len(self._open) < before and self._waiters > 1:
+                self._connection.poke()
+
+    def _fail_hopeless(self) -> None:
+        with self._lock:
+            others = [peer for peer in range(len(self._names)) if peer != self._rank]
+            peers = {post.peer for post in list(self._open)}
+            faults = {peer: self._hopeless([peer] if peer is not None else others) for peer in peers}
+            own = self.fault(self._rank)
+            self._move()  # What a peer sent before it went still counts.
+            for post in list(self._open):
+                if fault := faults.get(post.peer) or own:
+                    self._fail(post, fault)
+                elif post.future_since and time.monotonic() > post.future_since + self.timeout:
+                    self._time_out(post)
+
+    def _hopeless(self, sources: Sequence[int]) -> str:
+        """Why not to wait for a message from one of `sources`: one has failed, or all have left."""
+        faults = [self.fault(peer) for peer in sources]
+        failed = [fault for fault in faults if fault and not fault.endswith(CLOSED)]
+        return failed[0] if failed else faults[0] if faults and all(faults) else ""
+
+    def _time_out(self, post: Post) -> None:
+        if post.is_completed():
+            return
+        late = "no rank has sent it" if post.peer is None else f"rank {self._names[post.peer]} is late"
+        if post.peer in self._pipes:
+            late += f" ({self._connection.last_call(self._pipes[post.peer].position)})"
+        with self._lock:
+            self._fail(post, f"Rank {self._names[self._rank]} timed out after {self.timeout:g} s in {post}; {late}")
+
+    def _fail_all(self) -> None:
+        with self._lock:
+            for post in list(self._open):
+                self._fail(post, self.fault(self._rank))
+
+    def _fail(self, post: Post, message: str) -> None:
+        self._sorter.withdraw(post)
+        post.finish(PeerError(message))

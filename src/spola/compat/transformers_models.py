@@ -1,0 +1,52 @@
+"""The conventions of transformers' model classes. It imports nothing of transformers, which takes seconds."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    inner: Tensor = experts._apply_gate(gate_up)
+    return inner
+
+
+def apply_post_expert_norm(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
+    normed: Tensor = experts._apply_post_expert_norm(rows, ids)
+    return normed
+
+
+def block_class_names(module: Any) -> Sequence[str]:
+    return getattr(module, "_no_split_modules", None) or ()
+
+
+def float32_patterns(model: Any) -> Sequence[str]:
+    """Parts of the names of the tensors that stay in float32 in any type."""
+    return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+
+
+def own_tensor_plan(module: Any) -> dict[str, Any]:
+    """transformers' classes keep it privately. Any other module may have a dict `tp_plan`."""
+    plans = (inspect.getattr_static(module, name, None) for name in ("_tp_plan", "tp_plan"))
+    return {pattern: style for plan in plans if isinstance(plan, Mapping) for pattern, style in plan.items()}
+
+
+def mark_initialised(tensor: Tensor) -> None:
+    """The model's rules, and the loader, then leave its values alone."""
+    vars(tensor)["_is_hf_initialized"] = True
+
+
+def apply_initialisation_rules(model: Any, module: Any) -> None:
+    model._init_weights(module)
+
+
+def config_from_fields(kind: Any, fields: dict[str, Any]) -> Any:
+    """From the content of a config.json, in which an infinity is an object that only the file reader decodes."""
+    return kind.from_dict(kind._decode_special_floats(fields))
+
+
+def compile_chat_template(source: str) -> Any:
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)

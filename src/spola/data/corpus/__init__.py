@@ -1,0 +1,1 @@
+"""Tokenised data as samples."""

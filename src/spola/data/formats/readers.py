@@ -1,0 +1,112 @@
+"""Reads one file by its suffixes: archives, compression, plain text and token ids, and the formats of records."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+from numpy.typing import NDArray
+
+from spola.data.formats.archives import tar_members, zip_members
+from spola.data.formats.csv_records import csv_records
+from spola.data.formats.json_records import read_json
+from spola.data.formats.lines import is_text, not_text, read_lines
+from spola.data.formats.records import Item, RecordError, RecordWarning, Text, Tokens, read_records
+from spola.data.sources.listing import is_data
+
+TokenType = Literal["uint16", "uint32"]
+Found = Item | RecordError | RecordWarning
+
+
+class Reading(NamedTuple):
+    """What the user says of the files: the column that holds the content, and the type of a .bin file's ids."""
+
+    column: str | None
+    token_type: TokenType | None
+
+
+_LONGEST_PART = 1 << 16
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
+_DEEPEST_ARCHIVE = 4  # An archive can hold itself.
+
+
+def _plain_text(stream: IO[bytes], name: str) -> Iterator[str]:
+    in_line = False
+    for number, part in read_lines(stream, name, _LONGEST_PART):
+        if not is_text(part):
+            raise ValueError(not_text(name, number))
+        if in_line or part.strip():
+            yield part
+            in_line = not part.endswith("\n")
+    if in_line:
+        yield "\n"
+
+
+def _token_file(stream: IO[bytes], name: str, suffix: str, token_type: TokenType | None) -> Tokens:
+    if suffix == ".npy":
+        formats = np.lib.format
+        read_header = (
+            formats.read_array_header_1_0 if formats.read_magic(stream)[0] == 1 else formats.read_array_header_2_0
+        )
+        shape, by_columns, dtype = read_header(stream)
+        if dtype.kind not in "iu" or by_columns:
+            found = "is stored by columns" if by_columns else f"holds {dtype}"
+            raise ValueError(f"{name} {found}, but token ids are integers, stored by rows. Save it so.")
+    elif token_type is None:
+        raise ValueError(f"{name} does not say how wide its token ids are. Give --token-type uint16 or uint32.")
+    else:
+        shape, dtype = None, np.dtype(token_type).newbyteorder("<")
+
+    def parts() -> Iterator[NDArray[Any]]:
+        size = 0
+        while data := stream.read(1 << 20):
+            size += len(data)
+            yield np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+        if size % dtype.itemsize or (shape is not None and size != math.prod(shape) * dtype.itemsize):
+            raise ValueError(f"{name} is cut short, or its ids are not {dtype.name}: they take {size} bytes.")
+
+    return Tokens(name, parts(), "<u2" if dtype.itemsize <= 2 else "<u4")
+
+
+def read_file(raw: IO[bytes], path: str, name: str, reading: Reading, depth: int = 0) -> Iterator[Found]:
+    """The items of one file, which lies in `depth` archives. The suffixes of `path` give its compression and format."""
+    if archive := _ARCHIVE.search(path):
+        if depth == _DEEPEST_ARCHIVE:
+            raise ValueError(f"{name} lies in {depth} other archives, but that is one too many. Unpack it.")
+        members = zip_members(raw, is_nested=depth > 0) if archive[1].lower() == "zip" else tar_members(raw)
+        for member, content in members:
+            if is_data(member):
+                yield from read_file(content, member, f"{member} in {name}", reading, depth + 1)
+        return
+    file_name = PurePosixPath(path.lower())
+    compression = infer_compression(file_name.name)
+    if compression is None and file_name.suffix in (".zst", ".lz4"):
+        package = "backports.zstd" if file_name.suffix == ".zst" else "lz4"
+        raise ValueError(f"{name} needs a package to decompress it: pip install {package}")
+    suffix = (file_name.with_suffix("") if compression else file_name).suffix
+    with compr[compression](raw, mode="rb") as stream:
+        yield from _read_format(stream, suffix, name, reading)
+        # gzip takes an empty file for an empty text, and bzip2 and xz stop without a word at a damaged later stream.
+        if compression and suffix != ".parquet" and (raw.tell() == 0 or raw.read(1)):
+            raise ValueError(f"{name} cannot be decompressed to its end, so it is cut short or damaged. Copy it again.")
+
+
+def _read_format(stream: IO[bytes], suffix: str, name: str, reading: Reading) -> Iterator[Found]:
+    column = reading.column
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        yield from read_json(stream, name, column)
+    elif suffix in (".csv", ".tsv"):
+        rows = csv_records(stream, name, column, "\t" if suffix == ".tsv" else ",;\t|")
+        yield from read_records(rows, f"{name}, line", column)
+    elif suffix == ".parquet":
+        from spola.data.formats.arrow_records import read_parquet
+
+        yield from read_parquet(stream, name, column)
+    elif suffix in (".npy", ".bin"):
+        yield _token_file(stream, name, suffix, reading.token_type)
+    else:
+        yield Text(name, _plain_text(stream, name))

@@ -1,0 +1,101 @@
+"""All-to-all of packed rows, through a group's own backend or through shared memory."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Protocol
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import AllToAllOptions
+
+from spola import _core
+from spola.exchange.transports.communicator import Team
+from spola.group.errors import PeerError
+from spola.memory import pool
+from spola.memory.tensors import Span
+
+
+class Wire(Protocol):
+    name: str
+
+    def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """`packed` is contiguous, with `sent[r]` rows for each rank r in turn. Gives `received[r]` rows from each."""
+
+    def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
+        """See `Transport.aside`. If the call will take another way than a blocking one, the ranks first compare it on
+        the usual way: `header` has a row for each, and `read` takes those that arrive."""
+
+
+def _room(packed: Tensor, received: list[int]) -> Tensor:
+    shape = (sum(received), *packed.shape[1:])
+    return pool.empty(shape, packed.dtype) if packed.is_cpu else packed.new_empty(shape)
+
+
+@contextmanager
+def _blaming_peers(call: str) -> Iterator[None]:
+    try:
+        yield
+    except PeerError:
+        raise
+    except RuntimeError as error:
+        raise PeerError(f"The group's all-to-all failed in {call}: {error}") from error
+
+
+class GroupWire:
+    name = "collective"
+
+    def __init__(self, group: dist.ProcessGroup | None, team: Team) -> None:
+        self._group, self._team, self._is_aside = group, team, False
+
+    def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        out = _room(packed, received)
+        with _blaming_peers(call):
+            if self._is_aside:
+                options = AllToAllOptions()
+                options.timeout = timedelta(seconds=self._team.timeout())
+                self._team.twin.alltoall_base(out, packed, received, sent, options).wait()
+            else:
+                dist.all_to_all_single(out, packed, received, sent, self._group)
+        return out
+
+    def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
+        if len(header) == 1:
+            return nullcontext()
+        headers, ones = _room(header, [len(header)]), [1] * len(header)
+        work = dist.all_to_all_single(headers, header, ones, ones, self._group, async_op=True)
+
+        @contextmanager
+        def on_the_twin() -> Iterator[None]:
+            with _blaming_peers(call):
+                work.wait()
+            read(headers)
+            self._is_aside = True
+            try:
+                yield
+            finally:
+                self._is_aside = False
+
+        return on_the_twin()
+
+
+class SharedWire:
+    name = "shared"
+
+    def __init__(self, connection: _core.Connection, timeout: Callable[[], float]) -> None:
+        self._connection, self._timeout = connection, timeout
+
+    def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        def parts(tensor: Tensor, counts: list[int]) -> list[Span]:
+            sizes = [count * math.prod(tensor.shape[1:]) * tensor.itemsize for count in counts]
+            return list(zip(itertools.accumulate(sizes, initial=tensor.data_ptr()), sizes, strict=False))
+
+        out = _room(packed, received)
+        # The transport compares the calls itself, with a header that can also carry a complaint.
+        _core.all_to_all(self._connection, "an exchange", self._timeout(), parts(packed, sent), parts(out, received))
+        return out
+
+    def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
+        return nullcontext()

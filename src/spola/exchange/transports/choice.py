@@ -1,0 +1,59 @@
+"""Which transport and which kernels serve a call."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spola.exchange.placement import Placement
+from spola.exchange.transports import Transport
+from spola.exchange.transports.all_to_all import GroupWire, SharedWire
+from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.fused import FusedTransport
+from spola.exchange.transports.packed import PackedTransport
+from spola.group.team import takes_cpu_tensors
+from spola.kernels.rows import Kernels, native, reference
+
+
+class UnsuitableError(ValueError):
+    """What was asked for cannot work on this device."""
+
+
+def choose_transport(
+    group: dist.ProcessGroup | None,
+    team: Team,
+    placement: Placement,
+    asked: tuple[str, str],
+    device: torch.device,
+    fixed: bool,
+) -> Transport:
+    """`asked` is the Exchange's `transport` and `kernels`, and `fixed` says whether the calls give a capacity."""
+    on_cpu = device.type == "cpu"
+    if not on_cpu and (asked[0] == "shared" or asked[1] == "native"):
+        raise UnsuitableError(f"x is on {device}, but transport='shared' and kernels='native' take CPU tensors")
+    if on_cpu and len(team.names) > 1 and not takes_cpu_tensors(group):
+        raise UnsuitableError("x is not on a GPU, but the group takes no CPU tensors; use 'cpu:gloo,cuda:nccl'")
+    kernels = _choose_kernels(asked[1], device)
+    if team.connection is None or not on_cpu or asked[0] == "collective":
+        return PackedTransport(team, GroupWire(group, team), kernels, placement, device)
+    if kernels is native and not fixed:
+        return FusedTransport(team, team.connection, placement)
+    return PackedTransport(team, SharedWire(team.connection, team.timeout), kernels, placement, device)
+
+
+def _choose_kernels(name: str, device: torch.device) -> Kernels:
+    if name == "auto":
+        name = {"cpu": "native", "cuda": "triton"}.get(device.type, "torch")
+    if name != "triton":
+        return native if name == "native" else reference
+    try:
+        module: Any = import_module("spola.kernels.rows.triton")
+    except ModuleNotFoundError as error:
+        raise UnsuitableError(f"the Triton kernels cannot load ({error}); install it or use kernels='torch'") from error
+    if device.type != "cuda" and not module.INTERPRETED:
+        raise UnsuitableError(
+            f"x is on {device}, but kernels='triton' takes CUDA tensors, unless Python starts with TRITON_INTERPRET=1"
+        )
+    kernels: Kernels = module
+    return kernels

@@ -1,0 +1,184 @@
+"""Any kernels over any all-to-all: rows are packed by rank, sent, and unpacked into place.
+
+Every step is a tensor operation whose shape the host knows beforehand. A dispatch reads from the device once, for the
+sizes of the all-to-alls, and the checks of all ranks come along. With a capacity it does not read at all.
+"""
+
+import zlib
+from contextlib import AbstractContextManager
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from spola.exchange.placement import Placement
+from spola.exchange.transports import handshake
+from spola.exchange.transports.all_to_all import Wire
+from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.faults import Faults, bad_id
+from spola.exchange.transports.handshake import MOST_SIZES, Meetings, upload
+from spola.exchange.transports.routes import Crossing, LocalRoute, PackedRoute, take
+from spola.kernels.quant import Quant
+from spola.kernels.rows import Kernels, Sorted
+from spola.kernels.rows.reference import round_up
+
+_BAD = -2  # In place of any id that is out of range.
+
+
+class PackedTransport:
+    @torch.inference_mode(False)  # Its tensors change in place, in calls of any mode.
+    def __init__(self, team: Team, wire: Wire, kernels: Kernels, placement: Placement, device: torch.device) -> None:
+        self.team, self.wire, self.kernels, self.placement, self.name = team, wire, kernels, placement, wire.name
+        self._ranks, self._most_held = len(placement.held), max(map(len, placement.held))
+        self._alone = self._ranks == 1
+        self.meets = self._alone or handshake.reads_are_free(device)
+        self._meetings = Meetings(team, wire, device)
+        self._faults = Faults(team.names, placement.num_experts, device)
+
+        def table(values: object) -> Tensor:
+            return upload(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
+
+        self.held = table(placement.held[team.rank])
+        self._rows = torch.zeros_like(self.held)
+        # A seat is a copy of an expert, numbered by rank and position. Those beyond all ranks are for an id that is too
+        # high and, counting from the end as an index does, for _BAD and -1.
+        copies = [*placement.copies(team.rank), *[[(self._ranks, 0)]] * 2, [(-1, self._most_held - 1)]]
+        self._seats = table([rank * self._most_held + position for places in copies for rank, position in places])
+        self._copies = table([len(places) for places in copies])
+        self._first_copy = self._copies.cumsum(0) - self._copies
+
+    def meet(self, call: str, flags: int = 0) -> int:
+        """Compares the calls and joins the flags, where that costs no wait for a GPU."""
+        return self._meetings.hold(call, flags).flags if self.meets else flags
+
+    def refuse(self, complaint: str) -> NoReturn:
+        if self._alone:
+            raise ValueError(complaint)
+        self._meetings.refuse(complaint)
+
+    def aside(self, call: str) -> AbstractContextManager[object]:
+        return self._meetings.aside(call)
+
+    def totals(self) -> tuple[list[int], list[float]]:
+        return self._rows.tolist(), self._meetings.waited.tolist()
+
+    def check(self) -> None:
+        self._faults.check()
+
+    def dispatch(
+        self, call: str, x: Tensor, ids: Tensor, flags: int, align: int, quant: Quant | None, capacity: int | None
+    ) -> tuple[LocalRoute | PackedRoute, Tensor, Tensor | None]:
+        route: LocalRoute | PackedRoute
+        if self._alone:
+            route = self._route_alone(ids, flags, align, capacity)
+        elif capacity is None:
+            route = self._route_by_counts(call, ids, flags, align)
+        else:
+            route = self._route_by_capacity(call, ids, flags, align, capacity)
+        rows, scales = route.spread_quantised(call, x, ids, quant) if quant else (route.move_tokens(call, x), None)
+        self._rows += route.rows.counts[:-1]
+        return route, rows, scales
+
+    def _route_alone(self, ids: Tensor, flags: int, align: int, capacity: int | None) -> LocalRoute:
+        """The one rank holds every expert, so an id is its position."""
+        shape = ids.shape[0], ids.shape[1]
+        rows = self._sort_by_expert(self._marked(ids), align, capacity)
+        if capacity is not None:
+            overflow = round_up(rows.counts[:-1], align).sum(0, keepdim=True) - capacity
+            spoilt = self._faults.note(self._faults.excess_of(self._asked(ids))[None], overflow, ids.new_zeros(1))
+            return LocalRoute(self, shape, flags, capacity, align, rows, spoilt, padded=True)
+        *counts, wrong = rows.counts.tolist()
+        if wrong:
+            raise ValueError(self._complaint(ids))
+        size = sum(counts) if align == 1 else sum(count + -count % align for count in counts)
+        return LocalRoute(self, shape, flags, size, align, rows, None, padded=align > 1)
+
+    def _route_by_counts(self, call: str, ids: Tensor, flags: int, align: int) -> PackedRoute:
+        ranks, held, (tokens, width) = self._ranks, len(self.held), ids.shape
+        seats = self._seats_of(ids)
+        holders = seats // self._most_held
+        leaving = self.kernels.sort_keys(holders, ranks, ids.numel())
+        departures = self._departures(seats, leaving.sources)
+        wanted = ids.new_zeros((ranks + 2, tokens), dtype=torch.bool).scatter_(0, holders.T + 1, True)[1:-1]
+        sizes = [leaving.counts[:-1], wanted.sum(1), leaving.counts[-1:].expand(ranks)]
+        if counts_fit := len(sizes) + self._most_held <= MOST_SIZES:
+            sizes.append(self._loads(seats))
+
+        met = self._meetings.hold(call, flags, torch.column_stack(sizes))
+        (sent, tokens_sent), (received, tokens_received, wrong) = met.sent.T[:2].tolist(), met.received.T[:3].tolist()
+        if wrong[self.team.rank]:
+            self.refuse(self._complaint(ids))
+        elif any(wrong):
+            self._meetings.hold(call)  # To hear the complaint.
+        arrivals = self.wire.all_to_all(call, departures[: sum(sent)], sent, received)
+        rows, size = self._sort_by_expert(arrivals[:, 0], align, None), len(arrivals)
+        if align > 1:
+            counts = met.received[:, 3 : 3 + held].sum(0) if counts_fit else rows.counts[:-1]
+            size += int((-counts % align).sum())
+
+        origins, of_row = arrivals[:, 1:], rows.sources[:size]
+        slots = Crossing(leaving.sources[: sum(sent)], sent, received, of_row)
+        # Slots arrive by rank and token, so the next token has come wherever one of these changes.
+        token_of_arrival = pad((origins[1:, :2] != origins[:-1, :2]).any(1).cumsum(0), (1, 0))
+        crossing = wanted.nonzero_static(size=sum(tokens_sent))[:, 1]
+        once = Crossing(crossing, tokens_sent, tokens_received, take(token_of_arrival, of_row, -1))
+        return PackedRoute(
+            self, (tokens, width), met.flags, size, align, rows, None, leaving.places, origins, slots, once
+        )
+
+    def _route_by_capacity(self, call: str, ids: Tensor, flags: int, align: int, capacity: int) -> PackedRoute:
+        """Any one rank may fill another, so each pair has room for `capacity` slots. Each rank tells all others its
+        load on every seat, from which they all find the same faults."""
+        ranks, flags, seats = self._ranks, self.meet(call, flags), self._seats_of(ids)
+        leaving = self.kernels.sort_keys(seats // self._most_held, ranks, ranks * capacity, room=capacity)
+        digest = ids.new_full((1,), zlib.crc32(call.encode()))
+        summary = torch.cat([digest, self._faults.excess_of(self._asked(ids)), self._loads(seats).flatten()])
+        message = torch.cat([summary.expand(ranks, -1), self._departures(seats, leaving.sources).view(ranks, -1)], 1)
+        arrived = self.wire.all_to_all(call, message, [1] * ranks, [1] * ranks)
+        summaries, arrivals = arrived[:, : len(summary)], arrived[:, len(summary) :].reshape(ranks * capacity, 4)
+
+        overflow = round_up(summaries[:, 3:].sum(0), align).view(ranks, -1).sum(1) - capacity
+        spoilt = self._faults.note(summaries[:, 1:3], overflow, summaries[:, 0] != summaries[0, 0])
+        size = capacity if len(self.held) else 0
+        rows = self._sort_by_expert(arrivals[:, 0], align, size)
+        slots = Crossing(leaving.sources, [capacity] * ranks, [capacity] * ranks, rows.sources)
+        shape = ids.shape[0], ids.shape[1]
+        return PackedRoute(self, shape, flags, size, align, rows, spoilt, leaving.places, arrivals[:, 1:], slots, None)
+
+    def _sort_by_expert(self, positions: Tensor, align: int, size: int | None) -> Sorted:
+        held, count = len(self.held), positions.numel()
+        room = count + min(held, count) * (align - 1) if size is None else size
+        return self.kernels.sort_keys(positions, held, room, align)
+
+    def _asked(self, ids: Tensor) -> Tensor:
+        """Without the slots of the shared experts."""
+        return ids[:, : ids.shape[1] - self.placement.shared_experts]
+
+    def _marked(self, ids: Tensor) -> Tensor:
+        """With _BAD where the caller has named a shared expert, so that one range holds for all slots."""
+        if not self.placement.shared_experts:
+            return ids
+        asked = self._asked(ids)
+        return torch.cat([asked.where(asked < self.placement.num_experts, _BAD), ids[:, asked.shape[1] :]], 1)
+
+    def _seats_of(self, ids: Tensor) -> Tensor:
+        """[T, K]: -1 for an empty slot, and beyond all ranks for a bad id."""
+        index = self._marked(ids).clamp(_BAD, len(self._copies) - 3)
+        if len(self._seats) > len(self._copies):
+            index = self._first_copy[index] + torch.arange(len(ids), device=ids.device)[:, None] % self._copies[index]
+        return self._seats[index]
+
+    def _loads(self, seats: Tensor) -> Tensor:
+        """[ranks, most held]: this rank's slots on each seat."""
+        loads, shifted = seats.new_zeros(self._ranks * self._most_held + 2), seats.flatten() + 1
+        return loads.scatter_add_(0, shifted, torch.ones_like(shifted))[1:-1].view(self._ranks, -1)
+
+    def _departures(self, seats: Tensor, leaving: Tensor) -> Tensor:
+        """For each slot that leaves, its expert's position (-1 in a spare place), this rank, its token and its slot."""
+        positions, width = take(seats.flatten() % self._most_held, leaving, -1), max(seats.shape[1], 1)
+        return torch.stack([positions, torch.full_like(leaving, self.team.rank), leaving // width, leaving % width], 1)
+
+    def _complaint(self, ids: Tensor) -> str:
+        asked, experts = self._asked(ids), self.placement.num_experts
+        return bad_id(int(asked[(asked < -1) | (asked >= experts)][0]), self.team.names[self.team.rank], experts)

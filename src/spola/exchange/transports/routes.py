@@ -1,0 +1,172 @@
+"""The routes of `PackedTransport`: index tensors, and the moves along them. No move reads from the device."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from spola.kernels.quant import Quant
+from spola.kernels.rows import Sorted
+from spola.kernels.rows.reference import round_up
+
+if TYPE_CHECKING:
+    from spola.exchange.transports.packed import PackedTransport
+
+
+def take(values: Tensor, index: Tensor, missing: int) -> Tensor:
+    """`values[index]`, with `missing` for the index -1."""
+    return pad(values, (0, 0) * (values.ndim - 1) + (0, 1), value=missing)[index]
+
+
+@dataclass(eq=False)
+class SortedRoute(ABC):
+    transport: "PackedTransport"
+    shape: tuple[int, int]
+    flags: int
+    size: int
+    align: int
+    rows: Sorted
+    """The slots that come to this rank, sorted by expert."""
+    spoilt: Tensor | None
+    """With a capacity: whether any rank had a fault."""
+
+    def __post_init__(self) -> None:
+        self.number = next(self.transport.team.dispatches)
+        self._sources = self.rows.sources[: self.size]
+
+    def counts(self) -> Tensor:
+        counts = round_up(self.rows.counts[:-1], self.align)
+        if self.spoilt is None or not len(counts):
+            return counts
+        # The spare rows pad the last expert, so that the counts always sum to the capacity.
+        ends = pad(counts[:-1].cumsum(0).clamp(max=self.size), (0, 1), value=self.size)
+        return pad(ends, (1, 0)).diff()
+
+    def spread_quantised(self, call: str, x: Tensor, ids: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
+        """Rounds what leaves: each token once, unless smoothing makes its rows differ."""
+        by_slot, experts = quant.smooth is not None, None
+        if quant.smooth is not None:
+            experts = take(ids.flatten(), self._slots_leaving(), 0).clamp(0, len(quant.smooth) - 1)
+        tokens = self._tokens_leaving(by_slot).clamp(min=0)  # Nobody looks at what stands in a spare place.
+        source = x.detach() if len(x) else x.new_zeros((1, x.shape[1]))
+        rows, scales = self.transport.kernels.quantise_rows(source, tokens, quant, experts)
+        rows = self._deliver(call, rows.view(torch.uint8), by_slot).view(quant.dtype)
+        if scales.ndim == 1:
+            return rows, self._deliver(call, scales[:, None], by_slot)[:, 0]
+        return rows, self._deliver(call, scales, by_slot)
+
+    def _sum(self, rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+        y = self.transport.kernels.sum_slots(rows, index, None if weights is None else weights.detach())
+        return y if self.spoilt is None else y.masked_fill_(self.spoilt, torch.nan)
+
+    def _tokens_leaving(self, by_slot: bool) -> Tensor:
+        return self._slots_leaving() // max(self.shape[1], 1)
+
+    @abstractmethod
+    def _slots_leaving(self) -> Tensor: ...
+
+    @abstractmethod
+    def _deliver(self, call: str, packed: Tensor, by_slot: bool) -> Tensor:
+        """From a row for each of `_tokens_leaving(by_slot)` to [R, H]."""
+
+
+@dataclass(eq=False)
+class LocalRoute(SortedRoute):
+    """In a group of one nothing is packed: tokens go straight to their rows, and rows straight into the sums."""
+
+    padded: bool
+
+    def origin(self) -> Tensor:
+        slots, width = self._sources, max(self.shape[1], 1)
+        return torch.stack([torch.zeros_like(slots), slots // width, slots % width], 1).where(slots[:, None] >= 0, -1)
+
+    def spread(self, call: str, x: Tensor) -> Tensor:
+        return self._deliver(call, x.detach(), False)
+
+    move_tokens = spread
+
+    def collect(self, call: str, rows: Tensor, weights: Tensor | None, flags: int) -> tuple[Tensor, int]:
+        return self._sum(rows.detach(), self.rows.places, weights), flags
+
+    def spread_slots(self, call: str, values: Tensor) -> Tensor:
+        return take(values.detach().flatten(), self._sources, 0)
+
+    def collect_slots(self, call: str, values: Tensor) -> Tensor:
+        return take(values, self.rows.places, 0)
+
+    def _slots_leaving(self) -> Tensor:
+        return torch.arange(self.shape[0] * self.shape[1], device=self._sources.device)
+
+    def _tokens_leaving(self, by_slot: bool) -> Tensor:
+        return super()._tokens_leaving(True) if by_slot else torch.arange(self.shape[0], device=self._sources.device)
+
+    def _deliver(self, call: str, packed: Tensor, by_slot: bool) -> Tensor:
+        if by_slot:
+            return self.transport.kernels.gather_rows(packed, self._sources)
+        return self.transport.kernels.spread_rows(packed, self.rows.places, self._sources, self.padded)
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """What one all-to-all carries, ordered by rank, token and slot: either slots or tokens."""
+
+    leaving: Tensor
+    """The number of each that leaves, or -1 for a spare place."""
+    sent: list[int]
+    received: list[int]
+    of_row: Tensor
+    """[R]: which of those that arrive each row comes from, or -1."""
+
+
+@dataclass(eq=False)
+class PackedRoute(SortedRoute):
+    places: Tensor
+    """[T, K]: where each slot stands among those that leave, or -1."""
+    origins: Tensor
+    """The rank, token and slot of each that arrives."""
+    slots: Crossing
+    tokens: Crossing | None
+    """A token crosses to a rank once. None where a capacity fixes the sizes, so that nothing would be saved."""
+
+    def origin(self) -> Tensor:
+        return take(self.origins, self._sources, -1)
+
+    def move_tokens(self, call: str, x: Tensor) -> Tensor:
+        """`spread` within a dispatch, whose meeting has been."""
+        return self._deliver(call, self.transport.kernels.gather_rows(x.detach(), self._tokens_leaving(False)), False)
+
+    def spread(self, call: str, x: Tensor) -> Tensor:
+        self.transport.meet(call)
+        return self.move_tokens(call, x)
+
+    def collect(self, call: str, rows: Tensor, weights: Tensor | None, flags: int) -> tuple[Tensor, int]:
+        flags = self.transport.meet(call, flags)
+        packed = self._return(call, self.transport.kernels.gather_rows(rows.detach(), self.rows.places))
+        return self._sum(packed, self.places, weights), flags
+
+    def spread_slots(self, call: str, values: Tensor) -> Tensor:
+        self.transport.meet(call)
+        packed = take(values.detach().flatten(), self.slots.leaving, 0)
+        arrived = self.transport.wire.all_to_all(call, packed, self.slots.sent, self.slots.received)
+        return take(arrived, self._sources, 0)
+
+    def collect_slots(self, call: str, values: Tensor) -> Tensor:
+        self.transport.meet(call)
+        return take(self._return(call, take(values, self.rows.places, 0)), self.places, 0)
+
+    def _slots_leaving(self) -> Tensor:
+        return self.slots.leaving
+
+    def _tokens_leaving(self, by_slot: bool) -> Tensor:
+        return super()._tokens_leaving(True) if by_slot or self.tokens is None else self.tokens.leaving
+
+    def _deliver(self, call: str, packed: Tensor, by_slot: bool) -> Tensor:
+        way = self.slots if by_slot or self.tokens is None else self.tokens
+        arrived = self.transport.wire.all_to_all(call, packed, way.sent, way.received)
+        return self.transport.kernels.gather_rows(arrived, way.of_row)
+
+    def _return(self, call: str, packed: Tensor) -> Tensor:
+        return self.transport.wire.all_to_all(call, packed, self.slots.received, self.slots.sent)

@@ -1,0 +1,112 @@
+"""Shares out the linear layers of a model whose ranks all hold the same tokens.
+
+A decode step costs one read of its weights. Attention and the output head are often a third of those, which every rank
+would otherwise read whole.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from spola.compat.distributed import all_gather_single
+from spola.kernels.grouped.cpu import products
+from spola.models.expert_layer import holds_experts
+
+_BY_HEADS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
+_READ_BY_PARENT = {"dt_proj"}  # Mamba layers multiply with its weight themselves.
+_BLOCKING = dist.AllreduceOptions()
+_BLOCKING.asyncOp = False
+
+
+def add_up(tensor: Tensor, group: dist.ProcessGroup) -> None:
+    """`dist.all_reduce` without its checks, which on cold caches take longer than the sum of one token."""
+    if (work := group.allreduce([tensor], _BLOCKING)) is not None:
+        work.wait()
+
+
+class Part(nn.Module):
+    """Some rows or columns of a linear layer. On a CPU it gives float32, whatever the type of its weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+        self._operands = weight.T[None], None if bias is None else bias[None]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return functional.linear(x, self.weight, self.bias)
+        rows = x.float().reshape(-1, x.shape[-1])
+        return products(rows, [rows.shape[0]], *self._operands).view(*x.shape[:-1], self.weight.shape[0])
+
+
+class Summed(Part):
+    """The columns that meet this rank's inputs. The ranks' results add up to the layer's."""
+
+    def __init__(self, linear: nn.Linear, columns: slice, group: dist.ProcessGroup) -> None:
+        super().__init__(linear.weight[:, columns].contiguous(), linear.bias if group.rank() == 0 else None)
+        self.group = group
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = super().forward(x)
+        add_up(result, self.group)
+        return result
+
+
+class Gathered(Part):
+    """An equal share of the rows. Every rank gets the whole result."""
+
+    def __init__(self, linear: nn.Linear, group: dist.ProcessGroup) -> None:
+        outputs = len(linear.weight)  # In a head that PEFT has tied, `out_features` is the other size.
+        self.group, self.outputs, self.share = group, outputs, -(-outputs // group.size())
+        super().__init__(*_rows(linear, slice(group.rank() * self.share, (group.rank() + 1) * self.share)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        part = functional.pad(super().forward(x), (0, self.share - self.weight.shape[0]))
+        parts = part.new_empty(self.group.size(), *part.shape)
+        all_gather_single(parts.view(-1), part.view(-1), self.group)
+        return parts.movedim(0, -2).flatten(-2)[..., : self.outputs].contiguous()
+
+
+def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
+    """Replaces each linear layer by this rank's part. Routers stay whole."""
+    for attention in list(_split_by_heads(model, group.size())):
+        heads = attention.k_proj.out_features // attention.head_dim
+        first, last = (heads * rank // group.size() for rank in (group.rank(), group.rank() + 1))
+        for name, style in _BY_HEADS.items():
+            linear = getattr(attention, name)
+            each = (linear.out_features if style == "colwise" else linear.in_features) // heads
+            own = slice(first * each, last * each)
+            setattr(attention, name, Part(*_rows(linear, own)) if style == "colwise" else Summed(linear, own, group))
+    for parent in list(model.modules()):
+        if not any(map(holds_experts, parent.children())):
+            for name, child in parent.named_children():
+                if type(child) is nn.Linear and name not in _READ_BY_PARENT:
+                    setattr(
+                        parent, name, Gathered(child, group) if group.size() > 1 else Part(*_rows(child, slice(None)))
+                    )
+
+
+def _rows(linear: nn.Linear, rows: slice) -> tuple[Tensor, Tensor | None]:
+    return linear.weight[rows], None if linear.bias is None else linear.bias[rows]
+
+
+def _split_by_heads(model: PreTrainedModel, ranks: int) -> Iterator[Any]:
+    """Attention modules that work on any subset of their heads, by the model's own tensor-parallel plan.
+
+    Each rank then also keeps and reads only its own heads' cache.
+    """
+    plan = model.tp_plan or {}
+    for path, module in model.named_modules():
+        styles = {name: plan.get(re.sub(r"\.\d+\b", ".*", f"{path}.{name}")) for name in _BY_HEADS}
+        if (
+            styles == _BY_HEADS
+            and {name for name, child in module.named_children() if isinstance(child, nn.Linear)} == set(_BY_HEADS)
+            and not list(module.parameters(recurse=False))
+            and 1 < ranks <= module.k_proj.out_features // module.head_dim
+        ):
+            yield module

@@ -1,0 +1,1 @@
+"""Grouped matrix products (grouped GEMM): each expert's rows times that expert's weights."""

@@ -1,0 +1,159 @@
+"""All experts' matrix products in one launch. The counts stay on the GPU, and each program looks up its own expert.
+
+torch's `grouped_mm` does that only for aligned bfloat16 on the newest cards, and otherwise reads the counts back.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spola.kernels.triton_launch import cover, launch, power_of_two
+from spola.kernels.triton_rounding import widen
+
+
+@triton.jit(do_not_specialize=["experts"])
+def _products(
+    out: tl.tensor,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    experts: tl.tensor,
+    expert_stride: tl.tensor,
+    inner_stride: tl.tensor,
+    outer_stride: tl.tensor,
+    INNER: tl.constexpr,
+    OUTER: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    WIDE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program makes [M, N] of one expert's result. There are programs for the worst case, and spare ones leave."""
+    bands = (OUTER + N - 1) // N
+    tile, outer = tl.program_id(0) // bands, tl.program_id(0) % bands * N + tl.arange(0, N)[None, :]
+    each = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + each, each < experts, 0).to(tl.int32)
+    tiles = (sizes + M - 1) // M
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32), 0)
+    if expert >= experts:
+        return
+    within = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * M + tl.arange(0, M)[:, None]
+    row = tl.sum(tl.where(before, sizes, 0), 0).to(tl.int64) + within
+    used = within < tl.load(counts + expert)
+    matrix = weight + expert.to(tl.int64) * expert_stride + outer.to(tl.int64) * outer_stride
+    total = tl.full((M, N), 0, WIDE)
+    for first in range(0, INNER, K):
+        inner = first + tl.arange(0, K)
+        left = tl.load(rows + row * INNER + inner[None, :], used & (inner[None, :] < INNER), 0.0)
+        right = tl.load(matrix + inner[:, None] * inner_stride, (inner[:, None] < INNER) & (outer < OUTER), 0.0)
+        if right.dtype != left.dtype:
+            right = widen(right, WIDE)
+        total = tl.dot(left, right, total, PRECISION, out_dtype=WIDE)
+    if bias is not None:
+        total += widen(tl.load(bias + expert.to(tl.int64) * OUTER + outer, outer < OUTER, 0.0), WIDE)
+    tl.store(out + row * OUTER + outer, total.to(out.dtype.element_ty), used & (outer < OUTER))
+
+
+@triton.jit
+def _outer_products(
+    out: tl.tensor,
+    lefts: tl.tensor,
+    rights: tl.tensor,
+    counts: tl.tensor,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    WIDE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program sums over all of one expert's rows, in order, so the result needs no atomics."""
+    program, downs, bands = tl.program_id(0), (LEFT + M - 1) // M, (RIGHT + N - 1) // N
+    expert = program // (downs * bands)
+    down = program // bands % downs * M + tl.arange(0, M)[:, None]
+    across = program % bands * N + tl.arange(0, N)[None, :]
+    each = tl.arange(0, EXPERTS)
+    start, size = tl.sum(tl.load(counts + each, each < expert, 0), 0), tl.load(counts + expert).to(tl.int32)
+    total = tl.full((M, N), 0, WIDE)
+    for first in range(0, size, K):
+        within = first + tl.arange(0, K)
+        row = start + within
+        left = tl.load(lefts + row[None, :] * LEFT + down, (within[None, :] < size) & (down < LEFT), 0.0)
+        right = tl.load(rights + row[:, None] * RIGHT + across, (within[:, None] < size) & (across < RIGHT), 0.0)
+        total = tl.dot(left, right, total, PRECISION, out_dtype=WIDE)
+    at = (expert.to(tl.int64) * LEFT + down) * RIGHT + across
+    tl.store(out + at, total.to(out.dtype.element_ty), (down < LEFT) & (across < RIGHT))
+
+
+def _options(dtype: torch.dtype, height: int, experts: int) -> dict[str, Any]:
+    """For results of about `height` rows. The tiles' three stages fit the 99 KiB of shared memory of any card."""
+    side = {2: 128, 4: 64, 8: 32}[dtype.itemsize]
+    # A decode step has few rows and is bound by reading the weights, which takes many narrow programs.
+    m, n = (16, min(side, 64)) if height <= 16 else (side, side)
+    fast = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {
+        "EXPERTS": power_of_two(experts),
+        "M": m,
+        "N": n,
+        "K": 64 if dtype.itemsize == 2 else 16,
+        "WIDE": tl.float64 if dtype == torch.float64 else tl.float32,
+        "PRECISION": "tf32" if fast else "ieee",
+        "num_warps": 8 if m == 128 else 4,
+        "enable_fp_fusion": True,
+    }
+
+
+def products(rows: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows` [R, H], `counts` [L], `weight` [L, H, N] with any strides and `bias` [L, N] give [R, N]."""
+    if (len(counts), rows.shape[1]) != weight.shape[:2]:
+        raise ValueError(f"Rows {list(rows.shape)} of {len(counts)} experts do not fit weights {list(weight.shape)}.")
+    if (rows.dtype, weight.itemsize) != (torch.float32, 2):  # Those weights are widened as they are read.
+        weight = weight.to(rows.dtype)
+    (experts, inner, outer), count = weight.shape, len(rows)
+    out = rows.new_empty((count, outer))
+    options = _options(rows.dtype, count // max(experts, 1), experts)
+    programs = min(count, cover(count, options["M"]) + experts) * cover(outer, options["N"])
+    terms = rows.contiguous(), counts.contiguous(), weight, None if bias is None else bias.contiguous()
+    launch(_products, programs, out, *terms, experts, *weight.stride(), INNER=inner, OUTER=outer, **options)
+    return out
+
+
+def outer_products(lefts: Tensor, rights: Tensor, counts: Tensor) -> Tensor:
+    """`lefts` [R, A] and `rights` [R, B] give [L, A, B]: for each expert, its `lefts.T @ rights`."""
+    experts, left, right = len(counts), lefts.shape[1], rights.shape[1]
+    out = lefts.new_empty((experts, left, right))
+    options = _options(lefts.dtype, left, experts)
+    programs = experts * cover(left, options["M"]) * cover(right, options["N"])
+    terms = lefts.contiguous(), rights.contiguous(), counts.contiguous()
+    launch(_outer_products, programs, out, *terms, LEFT=left, RIGHT=right, **options)
+    return out
+
+
+class GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, counts, weight)
+        return products(rows, counts, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, Tensor | None]:
+        (rows, counts, weight), grad = ctx.saved_tensors, grad.contiguous()
+        grad_rows = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_rows = products(grad, counts, weight.mT)
+        if ctx.needs_input_grad[2]:  # With the weight's strides, which spares autograd a copy.
+            as_stored = weight.stride(2) == 1
+            grad_weight = outer_products(rows, grad, counts) if as_stored else outer_products(grad, rows, counts).mT
+        if ctx.needs_input_grad[3]:
+            grad_bias = outer_products(grad.new_ones((len(grad), 1)), grad, counts)[:, 0]
+        return grad_rows, None, grad_weight, grad_bias

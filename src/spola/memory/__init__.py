@@ -1,0 +1,1 @@
+"""Tensors as the native core sees them: checked, contiguous, and in reused memory."""

@@ -1,0 +1,1 @@
+"""LoRA: adapters on linear layers and experts, and PEFT's files."""

@@ -1,0 +1,67 @@
+"""Merges a PEFT adapter into a model whose experts are spread."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from peft.tuners.lora.layer import ParamWrapper
+from safetensors import SafetensorError
+from torch import nn
+from transformers import PreTrainedModel
+
+from spola.compat.dtensor import local
+from spola.models.pretrained.files import read_fields
+from spola.models.pretrained.hub import find_file
+from spola.parallel.experts import local_experts
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "arrow_config")
+
+
+def read_adapter(adapter: str) -> PeftConfig:
+    """Its config, if it is an adapter that can be merged."""
+    fields = read_fields(adapter, _CONFIG) or {}
+    if fields.get("peft_type") != "LORA":
+        raise ValueError(f"{adapter} is not a LoRA adapter. Merge it into its model with PEFT first.")
+    for name in filter(fields.get, _UNMERGEABLE):
+        raise ValueError(f"{adapter} sets {name}, so it cannot be merged into its model. Run it with PEFT.")
+    if not find_file(adapter, _WEIGHTS):  # PEFT would unpickle a .bin.
+        raise ValueError(f"{adapter} has no {_WEIGHTS}. Save the adapter with safe_serialization=True.")
+    with tempfile.TemporaryDirectory() as folder:  # PEFT's reader takes no byte-order mark.
+        Path(folder, _CONFIG).write_text(json.dumps(fields))
+        try:
+            return PeftConfig.from_pretrained(folder)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"The {_CONFIG} of {adapter} has a wrong value: {error}") from error
+
+
+def merge_adapter(model: PreTrainedModel, adapter: str) -> None:
+    """In place. Each rank works out the change of its own experts only."""
+    head: Any = model.get_output_embeddings()
+    embedding: Any = model.get_input_embeddings()
+    config, folder = read_adapter(adapter), Path(str(find_file(adapter, _WEIGHTS))).parent
+    try:
+        wrapped: Any = PeftModel.from_pretrained(
+            model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
+        )
+    except (RuntimeError, TypeError, SafetensorError) as error:
+        raise ValueError(f"The adapter {adapter} is damaged or does not fit its model: {error!s:.400}") from error
+    adapted = model.get_output_embeddings() is not head or model.get_input_embeddings() is not embedding
+    if adapted and head.weight is embedding.weight:  # Or the change to one would be merged into both.
+        head.weight = nn.Parameter(head.weight.detach().clone(), False)
+        model.config.tie_word_embeddings = False
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, ParamWrapper) and (experts := local_experts(child.get_base_layer())) is not None:
+                left, right, scale = child.get_delta_factors("default")
+                with torch.no_grad():
+                    for weight, expert in zip(local(child.get_param()), experts, strict=True):
+                        weight += left[expert].float() @ right[expert].float() * scale
+                setattr(parent, name, child.get_base_layer())
+    try:
+        wrapped.merge_and_unload()
+    except (RuntimeError, NotImplementedError) as error:
+        raise ValueError(f"The adapter {adapter} cannot be merged into its model: {error}") from error

@@ -1,0 +1,1 @@
+"""Reads a transformers model's files, from a folder or the Hub."""

@@ -1,0 +1,1 @@
+"""Changes a model's forward pass as its plan says."""

@@ -1,0 +1,1 @@
+"""Gives each rank the values of its own part of a model."""

@@ -1,0 +1,77 @@
+"""Decides which of a tokenizer's tokens a run adds to its model."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
+
+from spola.checkpoint import CheckpointError, Checkpoints
+from spola.checkpoint.manifest import read_manifest
+from spola.models.pretrained.files import read_tokenizer
+from spola.storage import Folder
+from spola.train.settings import Settings
+
+if TYPE_CHECKING:
+    from spola.train.data.inputs import Inputs
+
+ADDED_TOKENS = "added_tokens"
+"""The LoRA target that trains the rows of all the tokenizer's added tokens, new or not."""
+
+
+def original_tokenizer(settings: Settings) -> PreTrainedTokenizerBase | None:
+    """The model's own tokenizer, if --tokenizer replaces one that can be read."""
+    with contextlib.suppress(ValueError, OSError):
+        return read_tokenizer(settings.model) if settings.model and settings.tokenizer else None
+    return None
+
+
+def new_tokens(settings: Settings, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int) -> tuple[int, ...]:
+    """The ids, ascending, of the tokens that the model does not know: past its `vocabulary`, or in its spare rows.
+
+    A tokenizer that is not the model's with tokens added has none, so that a wrong one is refused.
+    """
+    if tokenizer is None:
+        if ADDED_TOKENS in settings.lora_targets:
+            raise ValueError(f"--lora-targets {ADDED_TOKENS} needs a tokenizer. Name one with --tokenizer.")
+        return ()
+    entries, added = tokenizer.get_vocab(), set(tokenizer.get_added_vocab().values())
+    new = {index for index in entries.values() if index >= vocabulary}
+    if (original := original_tokenizer(settings)) is not None:
+        known, replaceable = original.get_vocab(), original.get_added_vocab()
+        is_extension = all(entries.get(token) == index for token, index in known.items() if token not in replaceable)
+        new |= {index for token, index in entries.items() if known.get(token) != index}
+    else:
+        is_extension = new <= added
+    if not is_extension:
+        new = set()
+    if ADDED_TOKENS in settings.lora_targets:
+        if not added:
+            raise ValueError(f"--lora-targets has {ADDED_TOKENS}, but the tokenizer has none. Leave it out.")
+        new |= added
+    # Ids that the tokenizer skips get rows too, and PEFT would draw any that an adapter lacks.
+    return tuple(sorted(new.union(range(vocabulary, max(new, default=0)))))
+
+
+def tokens_to_add(settings: Settings, inputs: "Inputs", checkpoints: Checkpoints | None = None) -> tuple[int, ...]:
+    """The ids that `build_model` takes: all new tokens, if the data reaches them. Collective.
+
+    A run that has `checkpoints` keeps what it began with, whatever its data is now.
+    """
+    vocabulary, new = inputs.config.get_text_config().vocab_size, inputs.new_tokens
+    if checkpoints is not None and (begun := _of_stored_run(checkpoints)) is not None:
+        size = max([vocabulary, *(index + 1 for index in begun)])
+        if inputs.largest_id >= size:
+            raise ValueError(
+                f"The data has the token id {inputs.largest_id}, but the run in --out began with a vocabulary of "
+                f"{size}, which cannot grow now. Start a new run from its exported model, with another --out."
+            )
+        return begun
+    first = new[0] if new and settings.lora else vocabulary  # Without LoRA, spare rows train like all others.
+    return new if inputs.largest_id >= first or ADDED_TOKENS in settings.lora_targets else ()
+
+
+def _of_stored_run(checkpoints: Checkpoints) -> tuple[int, ...] | None:
+    for step in reversed(checkpoints.steps()):
+        with contextlib.suppress(CheckpointError):  # The resume reports it.
+            return tuple(read_manifest(Folder(checkpoints.path(step)))["state"].get("added_tokens", ()))
+    return None

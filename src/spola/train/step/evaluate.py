@@ -1,0 +1,59 @@
+"""Forward passes that train nothing: the held-out loss, and the proof that a model keeps packed examples apart."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from spola.data import Mixture
+from spola.data.batch import IGNORED
+from spola.train.recipe import micro_batch_of
+from spola.train.step.trainer import Trainer
+
+
+@contextlib.contextmanager
+def _evaluating(trainer: Trainer) -> Iterator[None]:
+    trainer.model.eval()
+    with torch.no_grad(), trainer.autocast():
+        yield
+    trainer.model.train()
+
+
+def evaluate(trainer: Trainer, data: Mixture) -> dict[str, Any]:
+    """The mean loss over the labelled tokens of `data`, and of each corpus if there are several. Collective.
+
+    Every sample is run by exactly one data rank; a rank that has none left runs padding.
+    """
+    settings, mesh = trainer.settings, trainer.mesh
+    micro_batch = micro_batch_of(settings, trainer.recipe, -(-settings.global_batch // mesh.size))
+    sums = torch.zeros(len(data.corpora), 3, dtype=torch.float64, device=mesh.device)
+    with _evaluating(trainer):
+        for corpus, own in zip(data.corpora, sums, strict=True):
+            count = min(len(corpus), settings.eval_samples or len(corpus))
+            for start in range(0, count, micro_batch * mesh.size):
+                places = range(start, min(count, start + micro_batch * mesh.size))[mesh.rank :: mesh.size]
+                batch = corpus.batch([place * len(corpus) // count for place in places])
+                own[0] += trainer.objective.summed_token_loss(batch)
+                own[1] += int((batch.labels != IGNORED).sum())
+                own[2] += len(batch)
+    loss, tokens, samples = mesh.sum(sums).sum(0).tolist()
+    figures: dict[str, Any] = {"eval_loss": loss / tokens, "eval_tokens": int(tokens), "eval_samples": int(samples)}
+    if len(sums) > 1:
+        figures["eval_losses"] = (sums[:, 0] / sums[:, 1]).tolist()
+    return figures
+
+
+def require_examples_apart(trainer: Trainer) -> None:
+    """Refuses a model in which one packed example reaches the next, as through a recurrent layer. Collective."""
+    tokens = torch.tensor([[1, 2, 3, 7, 8], [4, 5, 6, 7, 8]] * 2, device=trainer.mesh.device)
+    positions = tokens.new_tensor([[0, 1, 2, 0, 1]] * 2 + [[0, 1, 2, 3, 4]] * 2)
+    with _evaluating(trainer):
+        logits = trainer.model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 3:].float()
+    # How much the first three tokens matter to the last two, with a restart between them and without.
+    apart, joined = trainer.mesh.sum((logits[::2] - logits[1::2]).flatten(1).norm(dim=1)).tolist()
+    if apart > 0.05 * joined:
+        raise ValueError(
+            f"{type(trainer.model).__name__} lets a packed example see the one before it, as recurrent and "
+            "convolutional layers do. Train with --no-pack."
+        )

@@ -1,0 +1,144 @@
+"""Turns micro-batches into their shares of a global batch's losses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from spola.data.batch import IGNORED, Batch
+from spola.parallel.mesh import Mesh
+from spola.train.settings import Settings
+from spola.train.step import losses
+from spola.train.step.routing import Routing
+
+
+class Objective:
+    """A step is `begin`, any number of `loss`, `end`, and `commit` if the optimizer took it.
+
+    `counts` [L, E] holds the tokens that chose each expert of each layer in the step, over all ranks once it has ended.
+    """
+
+    def __init__(self, model: PreTrainedModel, mesh: Mesh, settings: Settings) -> None:
+        self._model: Any = model
+        self._mesh, self._settings = mesh, settings
+        self.routing = Routing(model)
+        self._has_own_balance = hasattr(model, "router_aux_loss_coef")
+        own = getattr(model, "router_aux_loss_coef", 0.0)
+        self.balance_coef: float = own if settings.balance_coef is None else settings.balance_coef
+        asked = settings.balance == "global" or settings.balance_coef is not None
+        self._balance = settings.balance if asked or self._has_own_balance else "none"
+        if not self.routing.names and (settings.balance == "global" or settings.z_loss or settings.balance_coef):
+            raise ValueError(
+                f"--balance global, --balance-coef and --z-loss need experts in transformers' common convention, but "
+                f"{type(model).__name__} has none. Leave them out."
+            )
+        if settings.bias_rate:
+            if not self.routing.has_biases:
+                raise ValueError(f"--bias-rate moves the routers' biases, but {type(model).__name__} has none. Use 0.")
+            self.routing.widen_biases()
+        shape = len(self.routing.sizes), max(self.routing.sizes, default=0)
+        self.counts = self._before = torch.zeros(shape, dtype=torch.int64, device=mesh.device)
+
+    def begin(self, batch: Batch) -> None:
+        """Takes this rank's whole share of the global batch. Collective."""
+        sizes = torch.stack(
+            [(batch.labels != IGNORED).sum(), (batch.positions >= 0).sum(), (batch.positions == 0).sum()]
+        )
+        self._labelled, self._tokens, self._examples = self._mesh.sum(sizes.to(self._mesh.device)).tolist()
+        self._sums = torch.zeros(3, dtype=torch.float64, device=self._mesh.device)
+        self.counts = torch.zeros_like(self.counts)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """What to call backward on. Summed over micro-batches and data ranks, it is the global batch's objective."""
+        routes = self._balance != "none" or bool(self._settings.z_loss)
+        chosen: list[tuple[int, Tensor]] = []
+        self.routing.chosen = chosen
+        summed, router_logits, positions = self._forward(batch, routes)
+        self.routing.chosen = None  # A recomputed layer must not count again.
+        real = positions >= 0
+        for layer, ids in chosen:
+            self.counts[layer].scatter_add_(0, ids.flatten().long(), real[:, None].expand(ids.shape).flatten().long())
+        loss = summed / max(1, self._labelled)
+        balance = z_loss = torch.zeros_like(loss)
+        if routes and router_logits:
+            logits = torch.stack([layer.flatten(0, -2) for layer in router_logits]).float()
+            if self._balance != "none":
+                balance = self._balance_loss(logits, chosen, positions)
+            if self._settings.z_loss:
+                z_loss = losses.summed_z_loss(logits, real) / max(1, self._tokens)
+        elif routes and chosen and (self._settings.z_loss or self._settings.balance_coef):
+            raise ValueError(f"{type(self._model).__name__} gives no router logits. Leave out the losses on them.")
+        self._sums += torch.stack([loss, balance, z_loss]).detach()
+        return loss + self.balance_coef * balance + self._settings.z_loss * z_loss
+
+    def end(self) -> dict[str, float]:
+        """The global batch's figures, the same on every rank. Collective."""
+        self.routing.padding = None
+        sums = self._mesh.sum(torch.cat([self._sums, self.counts.flatten().double()]))
+        self.counts = sums[3:].long().view_as(self.counts)
+        loss, balance, z_loss = sums[:3].tolist()
+        figures = {"loss": loss, "balance_loss": balance, **({"z_loss": z_loss} if self._settings.z_loss else {})}
+        if self.routing.names and self._tokens:
+            means = self.counts.sum(1).clamp(min=1) / self.counts.new_tensor(self.routing.sizes)
+            figures["imbalance"] = float((self.counts.amax(1) / means).max())
+        return figures | {"tokens": self._tokens, "labelled_tokens": self._labelled}
+
+    def commit(self) -> None:
+        """Keeps what the next step needs of this one."""
+        if self._tokens:
+            self._before = self.counts
+            if self._settings.bias_rate:
+                self.routing.move_biases(self.counts, self._settings.bias_rate)
+
+    @property
+    def state(self) -> list[list[int]]:
+        """The last step's counts, for a checkpoint. The routers' biases are in the model."""
+        return self._before.tolist()
+
+    @state.setter
+    def state(self, counts: list[list[int]]) -> None:
+        self._before = self._before.new_tensor(counts).view_as(self._before)
+
+    def summed_token_loss(self, batch: Batch) -> Tensor:
+        """The language model's loss alone, outside any step."""
+        summed, _, _ = self._forward(batch, routes=False)
+        self.routing.padding = None
+        return summed
+
+    def _forward(self, batch: Batch, routes: bool) -> tuple[Tensor, Any, Tensor]:
+        """The summed token loss, the layers' router logits, and the positions [T] of the tokens that ran."""
+        # With no samples of our own, our peers' tokens still need our experts.
+        batch = batch.trimmed() if len(batch) else Batch.padding(1, 2)
+        is_packed, is_padded = bool((batch.positions[:, 1:] == 0).any()), bool((batch.positions < 0).any())
+        is_dense = bool((batch.labels[:, 1:] != IGNORED).all())
+        batch = batch.to(self._mesh.device)
+        targets, options = functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED), {}
+        if is_packed:  # Where the positions restart, transformers keeps attention from looking back.
+            options["position_ids"] = batch.positions.clamp(min=0)
+        if not is_dense:  # The logits are the largest activation, and a prompt's are of no use.
+            options["logits_to_keep"] = kept = targets != IGNORED
+            kept[0, 0] = True
+        self.routing.padding = batch.positions.flatten() < 0 if is_padded else None
+        outputs = self._model(input_ids=batch.tokens, use_cache=False, output_router_logits=routes, **options)
+        if outputs.logits.shape[:-1] != targets.shape:
+            targets = targets[options["logits_to_keep"]]
+        summed = losses.summed_token_loss(outputs.logits, targets)
+        return summed, getattr(outputs, "router_logits", None), batch.positions.flatten()
+
+    def _balance_loss(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor) -> Tensor:
+        if self.routing.has_biases and not self._has_own_balance:  # Such routers score each expert by itself.
+            probabilities = functional.logsigmoid(logits).softmax(-1)
+        else:
+            probabilities = logits.softmax(-1)
+        if self._balance == "sequence":
+            if self._has_own_balance and (self.routing.has_biases or len(chosen) != len(logits)):
+                ids = probabilities.detach().topk(self._model.num_experts_per_tok, sorted=False).indices
+            else:
+                ids = torch.stack([ids for _, ids in chosen]).long()
+            return losses.summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
+        before = self._before[[layer for layer, _ in chosen]].float()
+        before += before.sum(1, keepdim=True) == 0  # A run's first step takes the load to be even.
+        shares = before * (chosen[0][1].shape[1] / before.sum(1, keepdim=True))
+        return losses.summed_global_balance(probabilities, shares, positions >= 0) / max(1, self._tokens)
