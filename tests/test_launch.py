@@ -78,7 +78,7 @@ def test_a_failure_is_one_message_that_names_its_cause(failure, message, capfd):
 
 @pytest.mark.parametrize("ranks", [0, 100_000])
 def test_too_few_or_too_many_ranks_are_refused(ranks):
-    with pytest.raises(SystemExit, match=f"--ranks is {ranks}, but a host runs at least one rank and at most 1,024"):
+    with pytest.raises(SystemExit, match=f"^ranks is {ranks}, but a host runs at least one rank and at most 1,024"):
         launch(print, ranks=ranks)
 
 
@@ -87,7 +87,7 @@ def test_more_ranks_than_the_host_can_start_is_one_message_and_leaves_none(tmp_p
     before = set(active_children())
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 10, hard))
     try:
-        with pytest.raises(SystemExit, match=r"--ranks is 500, but this host could start only \d+: Too many open"):
+        with pytest.raises(SystemExit, match=r"^ranks is 500, but this host could start only \d+: Too many open"):
             launch(idle, tmp_path, ranks=500)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
@@ -134,9 +134,14 @@ def test_gpus_are_used_if_there_are_some_one_a_rank(gpus, device, ranks, expecte
 @pytest.mark.parametrize(
     ("gpus", "device", "job", "message"),
     [
-        (0, "cuda", {}, "--device is cuda, but torch .* Use --device cpu"),
-        (2, "auto", {}, "Each of 3 ranks needs a GPU, but this host has 2. Lower --ranks"),
-        (4, "auto", {"RANK": "0", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}, "8 ranks.*has 4.*--nproc-per-node"),
+        (0, "cuda", {}, "^device is cuda, but torch .* Use device cpu"),
+        (2, "auto", {}, "Each of 3 ranks needs a GPU, but this host has 2. Lower ranks"),
+        (
+            4,
+            "auto",
+            {"RANK": "0", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "a", "MASTER_PORT": "1"},
+            "8 ranks.*has 4.*torchrun",
+        ),
     ],
 )
 def test_more_ranks_than_gpus_is_refused(gpus, device, job, message, monkeypatch):

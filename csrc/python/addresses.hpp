@@ -29,4 +29,7 @@ T* at(Address address) {
 
 inline Bytes bytes(Span span) { return {at(span.first), span.second}; }
 
+// A text that was cut to fit shared memory may end within a character.
+inline nb::object lenient(Words text) { return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")); }
+
 }  // namespace spola::python

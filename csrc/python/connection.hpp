@@ -74,6 +74,11 @@ inline void bind_connection(nb::module_& m) {
       .def("check_present", [](Connection& c) { c.host.check_present(); })
       .def("fault", [](Connection& c, int peer) { return c.host.fault(peer); })
       .def("last_call", [](Connection& c, int peer) { return c.rounds.last_call(peer); })
+      .def("running_call",
+           [](Connection& c) {
+             const auto [calls, text, thread] = c.rounds.running_call();
+             return nb::make_tuple(calls, lenient(text), thread);
+           })
       .def("notify", [](Connection& c, int peer, int slot) { c.slots.notify(peer, slot); })
       .def(
           "wait", [](Connection& c, int peer, int slot, double timeout) { return c.slots.wait(peer, slot, timeout); },

@@ -10,9 +10,7 @@ using namespace spola::python;
 namespace {
 
 void set_error(const char* kind, const char* message) {
-  // A message that was cut to fit shared memory may end within a character.
-  nb::object text = nb::steal(PyUnicode_DecodeUTF8(message, std::strlen(message), "replace"));
-  PyErr_SetObject(nb::module_::import_("spola.group.errors").attr(kind).ptr(), text.ptr());
+  PyErr_SetObject(nb::module_::import_("spola.group.errors").attr(kind).ptr(), lenient(message).ptr());
 }
 
 void translate(const std::exception_ptr& error, void*) {

@@ -5,9 +5,12 @@
 // each time, so that each writes to lines that its own cache has just read.
 #pragma once
 
+#include <pthread.h>
+
 #include <mutex>
 #include <sstream>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "shm/host.hpp"
@@ -33,6 +36,12 @@ class Rounds {
     return "its last call was " + board(peer).texts[calls % 2].get() + ", call " + std::to_string(calls);
   }
 
+  // For any thread: the number of calls begun, and the text and thread of the last. The thread is 0 once it has ended.
+  std::tuple<uint64_t, std::string, pthread_t> running_call() const {
+    const uint64_t calls = board(host_.rank()).calls.load(std::memory_order_acquire);
+    return {calls, board(host_.rank()).texts[calls % 2].get(), caller_.load(std::memory_order_relaxed)};
+  }
+
  private:
   friend class Call;
 
@@ -56,7 +65,7 @@ class Rounds {
   size_t offset_, capacity_;
   uint64_t rounds_ = 0, calls_ = 0;
   std::mutex turn_;
-  std::atomic<std::thread::id> caller_;
+  std::atomic<pthread_t> caller_ = 0;
 };
 
 // Charges the time between two looks to the peers that were late at the first. The shortest waits go uncounted.
@@ -193,13 +202,13 @@ class Call {
         flags_(flags),
         timeout_(timeout) {
     host.check_present();
-    if (rounds.caller_.load(std::memory_order_relaxed) == std::this_thread::get_id())
+    if (rounds.caller_.load(std::memory_order_relaxed) == pthread_self())
       throw std::runtime_error("A signal handler made a call on a group whose last call it has interrupted.");
     while (!rounds.turn_.try_lock()) {  // Another thread's call may wait for long, and `lock` would not answer Ctrl-C.
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
       host.answer_interrupts();
     }
-    rounds.caller_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+    rounds.caller_.store(pthread_self(), std::memory_order_relaxed);
   }
   ~Call() {
     rounds_.caller_.store({}, std::memory_order_relaxed);

@@ -8,7 +8,16 @@ import spola
 
 SOURCE = Path(spola.__file__).parent
 PUBLIC_IN_PYTHON = {"_replace", "_exit", "_current_frames"}
-OURS_AS_TEXT = {"_core", "_gather_output", "_split_input", "_name_or_path", "_sysconfig", "_url", "_ALLOC_FAILED"}
+OURS_AS_TEXT = {
+    "_core",
+    "_gather_output",
+    "_split_input",
+    "_name_or_path",
+    "_sysconfig",
+    "_url",
+    "_ALLOC_FAILED",
+    "_spola_distributed",
+}
 
 
 def is_private(name):

@@ -84,9 +84,9 @@ def test_bad_combine_on_one_rank_raises_on_all(way):
 
 @pytest.mark.ranks(2)
 def test_ranks_that_make_different_exchanges_are_told():
-    with pytest.raises(ValueError, match=r"transport='shared'.*transport='collective'"):
+    with pytest.raises(ValueError, match=r"transport: 'shared' on rank 0, 'collective' on rank 1"):
         spola.Exchange(4, transport=["shared", "collective"][dist.get_rank()])
-    with pytest.raises(ValueError, match=r"num_experts=4.*num_experts=0"):
+    with pytest.raises(ValueError, match=r"num_experts: 4 on rank 0, 0 on rank 1"):
         spola.Exchange([4, 0][dist.get_rank()])
     exchanges = [spola.Exchange(4), spola.Exchange(np.int64(5))]
     with pytest.raises(ValueError, match=r"to 4 experts.*to 5 experts"):

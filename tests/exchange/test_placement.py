@@ -133,8 +133,8 @@ def test_align_with_more_experts_than_a_meeting_has_counts_for(way):
         ([[[0, 1, 1], [2, 3, 4]]] * 2, "gives rank 0 expert 1 twice"),
         ([[[0, 1, 2, 3, 4]]] * 2, "has 1 lists.*2 ranks"),
         ([[0, 1]] * 2, r"placement is \[0, 1\]"),
-        ([[[0, 1], [2, 3, 4]], [[0, 1], [2, 4]]], r"gives rank 1 the experts \[2, 3, 4\].*experts \[2, 4\]"),
-        ([[[0, 1], [2, 3, 4]], None], r"placement=\[\[0, 1\], \[2, 3, 4\]\].*placement=None"),
+        ([[[0, 1], [2, 3, 4]], [[0, 1], [2, 4]]], r"gives rank 1: \[2, 3, 4\] on rank 0, \[2, 4\] on rank 1"),
+        ([[[0, 1], [2, 3, 4]], None], r"gives rank 0: \[0, 1\] on rank 0, none on rank 1"),
     ],
 )
 def test_a_bad_placement_is_refused_by_name_on_every_rank(placements, message):

@@ -137,7 +137,9 @@ def test_degrees_that_do_not_fit_are_refused_before_any_weights_are_read(tmp_pat
 @two_ranks
 def test_models_that_differ_by_rank_or_cannot_be_distributed_are_refused():
     strategy = start()
-    with pytest.raises(ValueError, match=r"Linear with 3 trained values.*Linear with 6 trained values"):
+    with pytest.raises(
+        ValueError, match=r"weight: float32\[1, 2\], trained on rank 0, float32\[2, 2\], trained on rank 1"
+    ):
         fleet.distributed_model(nn.Linear(2, 1 + dist.get_rank()))
     with pytest.raises(ValueError, match="weight has no values yet"):
         fleet.distributed_model(nn.Linear(2, 1, device="meta"))

@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from spola.fleet import job
 from spola.fleet.host_collectives import barrier_worker, util
-from spola.fleet.roles import PaddleCloudRoleMaker, Place, Role, UserDefinedRoleMaker
+from spola.fleet.roles import PaddleCloudRoleMaker, UserDefinedRoleMaker
+from spola.group.join import meet, own_gpu
+from spola.group.launchers import Place, Role
 from tests.fleet.jobs import free_ports, launched, server_variables
 
 SLURM = {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 3, "SLURM_LOCALID": 1, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0}
@@ -75,7 +77,7 @@ def test_without_variables_the_process_is_a_world_of_one():
     with launched({}):
         with pytest.raises(RuntimeError, match=r"call fleet.init\(\) first"):
             job.worker_num()
-        job.join()
+        job.enter()
         barrier_worker()
         assert (job.worker_num(), job.is_first_worker(), dist.is_initialized()) == (1, True, False)
         assert util.all_reduce([1, 2], comm_world="all").tolist() == [1, 2]
@@ -84,11 +86,11 @@ def test_without_variables_the_process_is_a_world_of_one():
 
 def test_each_worker_gets_a_gpu_of_its_own_or_an_error():
     with launched({}):
-        assert [job._own_gpu(3, count) for count in (1, 4)] == [0, 3]
+        assert [own_gpu(3, count) for count in (1, 4)] == [0, 3]
         with pytest.raises(ValueError, match="local rank 3 has none: this host has 2"):
-            job._own_gpu(3, 2)
+            own_gpu(3, 2)
     with launched({"LOCAL_WORLD_SIZE": 2}), pytest.raises(ValueError, match="local rank 1 has none"):
-        job._own_gpu(1, 1)
+        own_gpu(1, 1)
 
 
 def test_file_shards_are_paddles(monkeypatch):
@@ -118,7 +120,7 @@ def test_workers_meet_under_each_launcher(launcher, ports):
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
             listener = socket.create_server(("127.0.0.1", ports[0])).detach() if rank == 0 else None
             _agent = dist.TCPStore("127.0.0.1", ports[0], None, rank == 0, master_listen_fd=listener)
-        job.join(UserDefinedRoleMaker(current_id=rank, worker_endpoints=endpoints) if launcher == "user" else None)
+        job.enter(UserDefinedRoleMaker(current_id=rank, worker_endpoints=endpoints) if launcher == "user" else None)
         assert (job.worker_index(), job.worker_num(), dist.get_rank(), dist.get_backend()) == (rank, 4, rank, "spola")
         assert job.worker_endpoints(to_string=True) == (",".join(endpoints) if launcher in ("paddle", "user") else "")
         listening = [line.split()[1:4:2] for line in Path("/proc/net/tcp").read_text().splitlines()]
@@ -130,7 +132,7 @@ def test_workers_meet_under_each_launcher(launcher, ports):
 def test_util_spans_workers_servers_or_all(ports):
     rank = int(os.environ["RANK"])
     with launched(server_variables(rank, 2, ports[:2])):
-        job.join()
+        job.enter()
         ours, theirs = ("worker", "server") if rank < 2 else ("server", "worker")
         assert (job.is_server(), job.server_num(), dist.get_world_size()) == (rank >= 2, 2, 2)
         assert util.all_reduce(rank, comm_world=ours) == (1 if rank < 2 else 5)
@@ -142,15 +144,15 @@ def test_util_spans_workers_servers_or_all(ports):
 @pytest.mark.parametrize(("changes", "message"), [({}, "Two processes .* worker 1"), ({"workers": 3}, "counts 3")])
 def test_processes_that_contradict_each_other_are_told(changes, message, ports):
     with launched({}):
-        _stores = [job._meet(Place(index=index, workers=2), "127.0.0.1", ports[0]) for index in (0, 1)]
+        _stores = [meet(Place(index=index, workers=2, meeting=f"127.0.0.1:{ports[0]}")) for index in (0, 1)]
         with pytest.raises(ValueError, match=message):
-            job._meet(Place(**{"index": 1, "workers": 2} | changes), "127.0.0.1", ports[0])
+            meet(Place(**{"index": 1, "workers": 2} | changes, meeting=f"127.0.0.1:{ports[0]}"))
 
 
 @pytest.mark.ranks(3)
 @pytest.mark.ranks(3, backend="spola")
 def test_util_communicates_on_the_users_own_group():
-    job.join()
+    job.enter()
     rank = job.worker_index()
     values = np.arange(6, dtype=np.float32).reshape(2, 3).T * (rank - 1.5)
     everyone = np.stack([np.arange(6, dtype=np.float32).reshape(2, 3).T * (peer - 1.5) for peer in range(3)])
@@ -163,4 +165,4 @@ def test_util_communicates_on_the_users_own_group():
     with pytest.raises(ValueError, match=r"shape \[1\], sum\), but rank 2 called util.barrier"):
         util.all_reduce([1]) if rank < 2 else util.barrier()
     with pytest.raises(ValueError, match="process group says rank"):
-        job.join(UserDefinedRoleMaker(current_id=0, worker_num=1))
+        job.enter(UserDefinedRoleMaker(current_id=0, worker_num=1))

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import spola
 from spola import fleet
-from spola.fleet import host_collectives, table_files
+from spola.fleet import table_files
 from spola.sparse.table import Spec, Table
 from spola.sparse.wire import Wire
 from tests.fleet.jobs import free_ports, launched, server_variables
@@ -253,7 +253,7 @@ def test_nothing_is_unpickled_by_workers_servers_or_util(ports, tmp_path):
         np.save(objects := io.BytesIO(), np.array([{}]))
         with (
             launched({}),
-            mock.patch.multiple(host_collectives, _agree=mock.Mock(), _share=lambda *_: [objects.getvalue()]),
+            mock.patch.object(np, "save", lambda file, *_, **__: file.write(objects.getvalue())),
         ):
             fleet.init()
             with pytest.raises(ValueError, match="allow_pickle=False"):

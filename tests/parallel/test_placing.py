@@ -56,7 +56,7 @@ def test_bad_placement_is_refused_on_every_rank_and_moves_nothing():
     cases = {
         "leaves out expert 3": {FIRST: good, SECOND: [[0, 1], [2, 4]]},
         "placement": good[:: 1 - 2 * rank],
-        "place_experts for 1 layers": {(FIRST, SECOND)[rank]: good},
+        f"{FIRST}: moved on rank 0, none on rank 1": {(FIRST, SECOND)[rank]: good},
         "names 'mlp'": {"mlp": good},
     }
     for message, placement in cases.items():

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 from spola.checkpoint.reader import Reader
 from spola.data import DistributedBatchSampler, load_samples
 from spola.storage import Folder
-from spola.train.identity import require_agreement
 from spola.train.logs import exchange_log
 from tests.data.chats import chat_tokenizer
 from tests.parallel.models import tiny_config
@@ -131,13 +130,6 @@ def test_a_preview_marks_the_labelled_tokens_and_counts_the_truncated(inputs, tm
     assert "--data: 17 examples in 17 samples, 96% full; 7 truncated at --seq-len 12." in printed
     assert printed.count("\nSample ") == 2
     assert not run.out.exists()
-
-
-@pytest.mark.ranks(3, backend="spola")
-def test_ranks_that_read_different_data_are_refused():
-    require_agreement({"data": "a"}, torch.device("cpu"))
-    with pytest.raises(ValueError, match="data: a on rank 0, b on rank 2"):
-        require_agreement({"--seed": 0, "data": "aab"[dist.get_rank()]}, torch.device("cpu"))
 
 
 @pytest.mark.ranks(4, backend="spola")

@@ -18,14 +18,12 @@ def _create(options: Any, _backend_options: object) -> "ProcessGroup":
     import torch.distributed as dist
 
     from spola.backend.group import Group
-    from spola.group.rendezvous import roster_from_store
+    from spola.group.rendezvous import team_from_store
 
     names = options.global_ranks_in_group or list(range(options.group_size))
     arguments = options.store, options.group_rank, names, options.timeout.total_seconds()
     world = dist.group.WORLD  # It knows who has died, which the store does not.
-    return Group(
-        roster_from_store(*arguments, world.fault) if isinstance(world, Group) else roster_from_store(*arguments)
-    )
+    return Group(team_from_store(*arguments, world.fault) if isinstance(world, Group) else team_from_store(*arguments))
 
 
 def register() -> None:

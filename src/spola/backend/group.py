@@ -4,8 +4,10 @@
 # mypy: disable-error-code="override, assignment"
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -23,16 +25,18 @@ from spola.backend.work import Couriers, Work
 from spola.compat.compiler import never_compiled
 from spola.compat.distributed import keep_forward_pass_work
 from spola.compat.profiler import SWITCH
+from spola.group.deadlock import CallRecord
 from spola.group.errors import PeerError
 from spola.group.hosts import connect
 from spola.group.lifetime import AtExit, failure
-from spola.group.team import Roster
+from spola.group.team import Team, enrol
 from spola.tracing import trace_range
 
 _SETTLE = 5.0  # Seconds that closing gives the calls that nobody has waited for.
 _Tensors = Sequence[Tensor]
 _Timeout = timedelta | None
 _REDUCE, _ROOTED, _PLAIN = dist.AllreduceOptions(), dist.BroadcastOptions(), dist.BarrierOptions()
+_BLOCKING = SimpleNamespace(asyncOp=False)
 
 
 def _one(tensors: Any) -> Any:
@@ -83,24 +87,28 @@ class _Closed:
 class Group(dist.ProcessGroup):
     """No other backend stands behind it, so a call that is not here fails rather than takes another way."""
 
-    def __init__(self, roster: Roster) -> None:
-        super().__init__(roster.rank, roster.size)  # type: ignore[call-arg]  # The stubs lack this form.
+    def __init__(self, team: Team) -> None:
+        super().__init__(team.rank, team.size)  # type: ignore[call-arg]  # The stubs lack this form.
         keep_forward_pass_work()
-        hosts = connect(roster)
-        self.timeout, self._own_name, self._name, self._description = roster.timeout, roster.names[roster.rank], "", ""
+        hosts = connect(team)
+        self.timeout, self._own_name, self._name, self._description = team.timeout(), team.names[team.rank], "", ""
         self._couriers = Couriers()
-        self._line = Line(self._couriers)
-        self._store, self._mailbox = roster.store, Mailbox(roster, hosts, self._couriers)
-        self._engine: Engine = HostEngine(hosts.connection, roster.timeout)
+        self._store, self._mailbox = team.store, Mailbox(team, hosts, self._couriers)
+        self._engine: Engine = HostEngine(hosts.connection, team.timeout())
         self._shortcut: _core.Shortcut | None = None
+        running_call = hosts.connection.running_call
         if len(hosts.members) > 1:
-            self._engine = ClusterEngine(roster, hosts, self._mailbox)
-        else:
+            self._engine = cluster = ClusterEngine(team, hosts, self._mailbox)
+            running_call = cluster.running_call
+        record = CallRecord(hosts.key, team.names, running_call, self._mailbox.close)
+        self._line = Line(self._couriers, record.awaited)
+        if len(hosts.members) == 1:
             self._shortcut = _core.Shortcut(hosts.connection, self.timeout, Tensor, self._line.waiting, *SWITCH, terms)
-        self._calls = Collectives(self._engine, roster)
+        self._calls = Collectives(self._engine, team)
         self._done = Work("a blocking call", [], self._couriers)
         self._done.finish()
         self._at_exit = AtExit(self.abort)
+        enrol(self, team.names, team.store)
 
     def _start(self, name: str, opts: Any, results: _Tensors, prepare: Callable[..., Job], *args: object) -> Work:
         with trace_range(name):
@@ -222,6 +230,10 @@ class Group(dist.ProcessGroup):
         prepare = self._calls.all_to_all_single
         return self._start("all_to_all", timeout or opts, [output], prepare, output, tensor, list(received), list(sent))
 
+    def all_to_all_for(self, purpose: str, output: Tensor, tensor: Tensor, *splits: list[int]) -> None:
+        """A blocking `all_to_all_single` whose text ends in `purpose`, for the message if a peer makes another call."""
+        self._start("all_to_all", _BLOCKING, [output], self._calls.all_to_all_single, output, tensor, *splits, purpose)
+
     def barrier(self, opts: Any = _PLAIN, *, timeout: _Timeout = None) -> Work:
         return self._start("barrier", timeout or opts, [], self._calls.barrier)
 
@@ -272,6 +284,7 @@ class Group(dist.ProcessGroup):
         self._couriers.join()
         closed: Any = _Closed()
         self._shortcut = None
+        self._line.awaited = nullcontext
         self._mailbox = self._engine = self._calls = closed  # Frees the windows, whoever still holds the group.
 
     def get_group_store(self) -> Any:

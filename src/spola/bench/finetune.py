@@ -38,7 +38,7 @@ class Workload:
 
     def batch(self) -> Batch:
         """Two examples a sample, of which the second halves are answers. Random ids load the experts about evenly."""
-        vocabulary = read_config(self.model).get_text_config().vocab_size
+        vocabulary = read_config(self.model, "--model").get_text_config().vocab_size
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(vocabulary, (self.global_batch, self.seq_len), generator=generator)
         positions = (torch.arange(self.seq_len) % -(-self.seq_len // 2)).expand_as(tokens)
@@ -54,7 +54,7 @@ class _Turn(NamedTuple):
 
 def _spola(workload: Workload, dtype: Literal["float32", "bfloat16"]) -> Step:
     mesh, settings = make_mesh(), Settings(model=workload.model, lora=workload.lora, dtype=dtype, balance="none")
-    trainer = Trainer(build_model(settings, read_config(workload.model), mesh), mesh, settings)
+    trainer = Trainer(build_model(settings, read_config(workload.model, "--model"), mesh), mesh, settings)
     share = Batch(*(whole.tensor_split(mesh.size)[mesh.rank] for whole in vars(workload.batch()).values()))
     trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
     return lambda: (trainer.step(share, _LR).loss, trained)
@@ -101,7 +101,7 @@ def _turn(prepare: Callable[[], Step], steps: int) -> _Turn:
 def measure(workload: Workload, *, ranks: int, steps: int, slow_peer: bool) -> list[dict[str, object]]:
     """A record for each contender. Each runs in new processes, with as many threads in all as there are ranks."""
     transformers.logging.disable_progress_bar()
-    read_config(workload.model)
+    read_config(workload.model, "--model")
     contenders: list[tuple[str, Any, Any, int]] = [
         ("transformers with PEFT", _peft, "float32", 1),
         *[("transformers with PEFT", _peft, "bfloat16", 1)] * slow_peer,

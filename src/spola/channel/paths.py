@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spola import _core
 from spola.group.links import Links, Words
-from spola.group.team import Roster
+from spola.group.team import Team
 from spola.memory.checks import hold
 from spola.memory.tensors import span
 
@@ -72,14 +72,14 @@ class _Frame(IntEnum):
 class Remote:
     """A window's end of its links. It serves the peers' operations, in the order in which each peer sent them."""
 
-    def __init__(self, roster: Roster, peers: list[int], memory: Tensor) -> None:
+    def __init__(self, team: Team, peers: list[int], memory: Tensor) -> None:
         self._memory = memory
         self.changed = threading.Condition()
         self.counters: Counter[tuple[int, int]] = Counter()
         self.reads: dict[int, deque[tuple[int, list[object]]]] = {peer: deque() for peer in peers}
         """The address of each target whose bytes have yet to come, and what holds its memory."""
         self._started = threading.Event()
-        self.links = Links(roster, peers, self._receive, self._announce)
+        self.links = Links(team, peers, self._receive, self._announce)
         self._started.set()
 
     def _announce(self) -> None:

@@ -16,20 +16,22 @@ from spola.channel.paths import LinkedPath, Path, Remote, SharedPath
 from spola.group.errors import PeerError
 from spola.group.hosts import Hosts, connect
 from spola.group.lifetime import AtExit
-from spola.group.team import Roster, live_timeout, resolve, roster_of, takes_cpu_tensors
+from spola.group.team import Team, team_of
 from spola.memory.tensors import dense
 from spola.tracing import traced
 
 
-def _share_sizes(nbytes: int, roster: Roster) -> list[int]:
+def _share_sizes(nbytes: int, team: Team) -> list[int]:
     # Shared memory is granted without limit and fails only when touched, by killing the process.
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     fits = isinstance(nbytes, int) and 0 <= nbytes <= limit
-    notes = roster.tell(f"{nbytes:d}" if fits else f"nbytes is {nbytes!r}, but it must be an integer from 0 to {limit}")
-    for name, note in zip(roster.names, notes, strict=True):
-        if not note.isdigit():
-            raise ValueError(f"On rank {name}, {note}, the machine's memory.")
-    return [int(note) for note in notes]
+    sizes = team.gather(nbytes if fits else repr(nbytes))
+    for name, size in zip(team.names, sizes, strict=True):
+        if isinstance(size, str):
+            raise ValueError(
+                f"On rank {name}, nbytes is {size}, but it must be an integer from 0 to {limit}, the machine's memory."
+            )
+    return sizes
 
 
 def _memory(hosts: Hosts, peer: int) -> Tensor:
@@ -53,24 +55,22 @@ class Window:
     """
 
     def __init__(self, nbytes: int, group: dist.ProcessGroup | None = None) -> None:
-        group = resolve(group)
-        if not takes_cpu_tensors(group):
+        team = team_of(group)
+        if team.device != "cpu":
             raise ValueError("A window needs a group that takes CPU tensors, such as one on 'spola' or 'gloo'.")
-        roster = roster_of(group)
-        sizes = _share_sizes(nbytes, roster)
-        hosts = connect(roster, nbytes)
-        self.memory = _memory(hosts, roster.rank)
+        sizes = _share_sizes(nbytes, team)
+        hosts = connect(team, nbytes)
+        self.memory = _memory(hosts, team.rank)
         """This rank's bytes, as uint8. It stays valid after the window closes."""
-        far = [peer for peer in range(roster.size) if peer not in hosts.here]
-        remote = Remote(roster, far, _memory(hosts, roster.rank)) if far else None  # The caller may rebind `memory`.
+        far = [peer for peer in range(team.size) if peer not in hosts.here]
+        remote = Remote(team, far, _memory(hosts, team.rank)) if far else None  # The caller may rebind `memory`.
 
         def path_to(peer: int) -> Path:
             if remote is not None and peer in remote.reads:
                 return LinkedPath(remote, peer)
             return SharedPath(hosts.connection, hosts.here.index(peer), _memory(hosts, peer))
 
-        timeout = live_timeout(group)
-        self._channels = [Channel(path_to(p), roster.names[p], sizes[p], timeout) for p in range(roster.size)]
+        self._channels = [Channel(path_to(p), team.names[p], sizes[p], team.timeout) for p in range(team.size)]
         self._ends = [hosts.connection.leave, *([remote.links.close] if remote else [])]
         self._transferring = threading.RLock()
         self._at_exit = AtExit(lambda: self._leave("its process ended with the window open"))

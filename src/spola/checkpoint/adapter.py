@@ -97,7 +97,7 @@ def export_adapter(
     reader.check_files()
     adapters = Adapters(reader)
     if not adapters.factors:
-        raise ValueError(f"{checkpoint} holds no LoRA adapter. Export its whole model, or train with --lora.")
+        raise ValueError(f"{checkpoint} holds no LoRA adapter. Export its whole model, or train an adapter.")
     entry = reader.manifest.get("base", {})
     model, revision = name_base(entry, base) if entry or base else (None, None)
     config: dict[str, Any] = {

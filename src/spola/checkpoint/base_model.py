@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from spola.arguments import argument
+
 
 def locate(name: str) -> str:
     """A Hub id as it is, and a folder so that it is found from any other."""
@@ -49,12 +51,12 @@ def base_files(entry: Mapping[str, Any], name: str | None) -> list[str]:
     except (OSError, ValueError) as error:
         raise ValueError(
             f"The checkpoint takes its frozen weights from {name}, which cannot be read: {error} "
-            "Say where that model is now with --base."
+            f"Say where that model is now with {argument('base')}."
         ) from error
     if found != entry["weights"]:
         raise ValueError(
             f"The checkpoint was trained on the weights {entry['weights']} of "
             f"{pin(entry['name'], entry.get('revision'))}, but {name} has the weights {found}. "
-            "Say where the right model is with --base."
+            f"Say where the right model is with {argument('base')}."
         )
     return weight_files(name)

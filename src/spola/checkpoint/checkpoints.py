@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch.distributed as dist
 from torch import nn
 
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.contents import model_files
 from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.load import load
@@ -20,7 +19,9 @@ from spola.checkpoint.save import Save, finish_save
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.write_plan import find_part
+from spola.group.team import team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
+from spola.storage.errors import FAILURES
 from spola.terminal import say
 from spola.tracing import traced
 
@@ -114,7 +115,7 @@ class Checkpoints:
     ) -> None:
         if keep < 1:
             raise ValueError(f"keep is {keep}, but at least 1 checkpoint must be kept.")
-        self._folder, self._team = Folder(folder), Team(group)
+        self._folder, self._team = Folder(folder), team_of(group)
         self._keep, self._milestones, self._tokenizer = keep, milestones, tokenizer
         self._notify = notify or say
         self._frozen = None if base is None else FrozenWeights(base, self._team)
@@ -129,7 +130,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps whose save has come to an end, ascending. The first rank looks, so that all see the same."""
-        with self._team.together() as steps:
+        with self._team.together(FAILURES) as steps:
             if self._team.rank == 0:
                 steps += [step for step, finished in _survey(self._folder).items() if finished]
         return steps
@@ -172,7 +173,7 @@ class Checkpoints:
 
     def _go_on_from(self, step: int, damage: list[str]) -> None:
         going_on = f"Going on from step {step}." if step >= 0 else "Starting from the beginning."
-        with self._team.together():
+        with self._team.together(FAILURES):
             if self._team.rank == 0:
                 for message in damage:
                     self._notify(f"{message} {going_on}")
@@ -223,7 +224,7 @@ class Checkpoints:
         """
         self.wait()
         part = find_part(self._team, model, optimizer, None, partial(self._model_files, model), self._frozen)
-        with self._team.together():
+        with self._team.together(FAILURES):
             self._snapshot.reserve([tensor for _, _, tensor in part.blocks])
 
     @traced("Checkpoints.save")

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.local_blocks import Share, Shares, local
 from spola.checkpoint.manifest import encode
 from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
 from spola.checkpoint.tensorfile import DTYPE_NAMES
+from spola.group.team import Team
 from spola.resharding import Block
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Contents:
     ) -> None:
         if not isinstance(state, Mapping | None):
             raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
-        self._team, self._shares = team, Shares(team.me)
+        self._team, self._shares = team, Shares(team.global_rank)
         self._left_out = left_out
         self._keys: dict[int, str] = {}
         self.tensors: dict[str, tuple[torch.Tensor, Share]] = {}
@@ -151,7 +151,7 @@ class Contents:
                 # Buffers such as batch statistics may differ by rank. As under DDP, the first rank's count.
                 writer = replicas[0] if key in self._buffers else min(replicas, key=load.__getitem__)
                 load[writer] += math.prod(share.local_shape)
-                if writer != self._team.me:
+                if writer != self._team.global_rank:
                     continue
             values = local(tensor)
             mine += [(key, b, values if b.size == values.shape else values[b.local_slices]) for b in share.blocks]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from spola.arguments import argument
 from spola.checkpoint.adapter import Adapters
 from spola.checkpoint.base_model import base_files, locate
 from spola.checkpoint.load import require_same_names
@@ -87,7 +88,7 @@ class _Weights:
         if not self._base.holds(name, shape):
             raise ValueError(
                 f"{self._reader.folder} takes {name}, of shape {list(shape)}, from a base model that has no such "
-                "weight. Save the model with save_pretrained, and give that copy as --base."
+                f"weight. Save the model with save_pretrained, and give that copy as {argument('base')}."
             )
         return torch.empty(shape, dtype=self._base.dtype(name), device="meta") if meta else self._base.read(name, shape)
 

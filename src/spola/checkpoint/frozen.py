@@ -10,13 +10,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.base_model import describe_base
 from spola.checkpoint.local_blocks import Shares, local
 from spola.checkpoint.state_names import NamedModel, Optimizers, innermost, listed
 from spola.checkpoint.tensorfile import bytes_of, checksum
 from spola.compat.dtensor import values
 from spola.compat.tensors import count_of_writes
+from spola.group.team import Team
+from spola.storage.errors import FAILURES
 
 if TYPE_CHECKING:
     from spola.models.pretrained.saved_weights import SavedWeights
@@ -38,12 +39,12 @@ class FrozenWeights:
 
         self.entry: dict[str, Any] = {**describe_base(base), "compared": True}
         """For the manifest."""
-        self._files, self._team, self._shares = weight_files(base), team, Shares(team.me)
+        self._files, self._team, self._shares = weight_files(base), team, Shares(team.global_rank)
         self._verdicts: dict[str, _Verdict] = {}
 
     def left_out(self, model: nn.Module, optimizers: Optimizers) -> set[str]:
         """The names of the parameters that are frozen, have no optimizer state, and are the base's. Collective."""
-        with self._team.together() as kept:
+        with self._team.together(FAILURES) as kept:
             named = NamedModel(model)
             states = [innermost(optimizer).state for optimizer in listed(optimizers)]
             frozen = {

@@ -11,14 +11,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.local_blocks import Share, Shares, local
 from spola.checkpoint.manifest import decode
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed
 from spola.compat import dtensor
+from spola.group.team import Team, team_of
 from spola.storage import Folder, PathLike
+from spola.storage.errors import FAILURES
 from spola.tracing import traced
 
 
@@ -42,7 +43,7 @@ class _Load:
     """Works out what this rank needs and refuses what does not fit; `read` then fetches it, and `apply` installs it."""
 
     def __init__(self, reader: Reader, team: Team, model: nn.Module, optimizers: Optimizers) -> None:
-        self._reader, self._folder, self._shares = reader, reader.folder, Shares(team.me)
+        self._reader, self._folder, self._shares = reader, reader.folder, Shares(team.global_rank)
         self._model = NamedModel(model)
         self._wanted: list[tuple[str, Share | None]] = []
         self._read: dict[int, torch.Tensor] = {}
@@ -197,15 +198,15 @@ def load(
     check: Callable[[dict[str, Any]], object] | None = None,
     frozen: FrozenWeights | None = None,
 ) -> dict[str, Any]:
-    with team.together():
+    with team.together(FAILURES):
         reader = Reader(folder)
     state: dict[str, Any] = decode(reader.manifest["state"])
     if check is not None:
         check(state)
-    with team.together():
+    with team.together(FAILURES):
         loading = _Load(reader, team, model, optimizer)
         reader.check_files(team.rank, team.size)
-    with team.together():
+    with team.together(FAILURES):
         loading.read()
         from_base = [] if frozen is None else frozen.read_changed(model, reader.manifest)
     loading.apply()
@@ -234,4 +235,4 @@ def load_checkpoint(
         state = spola.load_checkpoint("checkpoint", model, optimizer)  # on any number of ranks, in any layout
         assert state == {"consumed_samples": 6400}
     """
-    return load(Folder(path), Team(group), model, optimizer)
+    return load(Folder(path), team_of(group), model, optimizer)

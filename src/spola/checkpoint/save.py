@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.commit import merge
 from spola.checkpoint.contents import model_files
 from spola.checkpoint.frozen import FrozenWeights
@@ -22,7 +21,9 @@ from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.tensorfile import DTYPE_NAMES, write_tensors
 from spola.checkpoint.write_plan import Part, find_part
+from spola.group.team import Team, team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
+from spola.storage.errors import FAILURES
 from spola.tracing import traced
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ class Save:
                 tensors[key]["blocks"].append(
                     {"offset": block.offset, "size": block.size, "file": file, **places[name]}
                 )
-            record = {"rank": self._team.me, "fields": contents.fields, "samples": samples}
+            record = {"rank": self._team.global_rank, "fields": contents.fields, "samples": samples}
             record |= {"files": {file: entry}, "tensors": tensors}
             if self._team.rank != 0:
                 self._folder.write(f"{stem}.record", json.dumps(record).encode())
@@ -202,9 +203,9 @@ class Save:
         """Collective. Returns once the checkpoint is complete; a failure on any rank is raised on all."""
         with self._abandoning_on_error():
             self._last_poll()
-            self._team.share(None, self._writing.exception())
+            self._team.share(None, self._writing.exception(), FAILURES)
             self._no_more_records.set()
-            self._team.share(None, self._committing.exception())
+            self._team.share(None, self._committing.exception(), FAILURES)
         self._thread.join()
 
     @contextmanager
@@ -248,4 +249,4 @@ def save_checkpoint(
         model = torch.nn.Linear(4, 4)
         spola.save_checkpoint("checkpoint", model, torch.optim.AdamW(model.parameters()), {"consumed_samples": 64})
     """
-    Save(Folder(path), Team(group), model, optimizer, state, lambda: model_files(model, tokenizer)).wait()
+    Save(Folder(path), team_of(group), model, optimizer, state, lambda: model_files(model, tokenizer)).wait()

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.commit import SPREAD
 from spola.checkpoint.contents import Contents, Outline
 from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.tensorfile import checksum
+from spola.group.team import Team
 from spola.resharding import Block
+from spola.storage.errors import FAILURES
 
 
 class Part(NamedTuple):
@@ -34,7 +35,7 @@ def find_part(
 ) -> Part:
     """Collective. Only the first rank calls `files`, after it has found nothing else wrong."""
     base, left_out = (None, set()) if frozen is None else (frozen.entry, frozen.left_out(model, optimizer))
-    with team.together() as said:
+    with team.together(FAILURES) as said:
         contents = Contents(model, optimizer, state, team, base, left_out)
         outline = contents.outline()
         if team.rank == 0:
@@ -51,15 +52,15 @@ def _find_replicas(
     """Collective. Gives a function from a tensor's key to the ranks that hold the same part of it as this one."""
 
     def alike(held: Sequence[str | None]) -> tuple[int, ...]:
-        return tuple(rank for rank, seat in zip(team.members, held, strict=True) if seat == held[team.rank])
+        return tuple(rank for rank, seat in zip(team.names, held, strict=True) if seat == held[team.rank])
 
     if len(set(digests)) == 1:
         by_layout = [alike(held) for held in zip(*seats, strict=False)]
         return lambda key: by_layout[outline[key][2]]
     # The ranks hold different tensors, as under a sharded optimizer. Only then does each need the others' lists.
-    outlines = team.share(outline)
+    outlines = team.gather(outline)
     first: dict[str, tuple[int, str]] = {}
-    for rank, theirs in zip(team.members, outlines, strict=True):
+    for rank, theirs in zip(team.names, outlines, strict=True):
         for key, (dtype, shape, _) in theirs.items():
             form = f"{dtype}{list(shape)}"
             if first.setdefault(key, (rank, form))[1] != form:

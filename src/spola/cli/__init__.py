@@ -10,6 +10,7 @@ A ValueError or an OSError from a command is bad input, and becomes one message.
 import os
 import sys
 
+from spola.arguments import as_flags
 from spola.interrupts import interruptible
 from spola.terminal import printable, show_cursor
 
@@ -18,7 +19,7 @@ def main(argv: list[str] | None = None) -> None:
     # Libraries ask for GPUs as they load. Asked the usual way, CUDA starts, and then fails in ranks that are forked.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
-        with interruptible():
+        with interruptible(), as_flags():
             from spola.cli.parsing import parse
 
             command, options = parse(sys.argv[1:] if argv is None else argv)

@@ -1,13 +1,13 @@
 """The flags that `spola train` and `spola check` share, and their way to a run's settings."""
 
 import dataclasses
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from spola.group.launchers import Place, launched_place
 from spola.terminal import say
 from spola.train.config_file import read_config
 from spola.train.settings import Settings
@@ -49,7 +49,7 @@ def settings_of(options: RunOptions) -> Settings:
     from spola.train.recipe import with_strategy
 
     settings, warning = with_strategy(settings)
-    if warning is not None and os.environ.get("RANK", "0") == "0":
+    if warning is not None and (launched_place() or Place()).rank == 0:
         say(f"--strategy: {warning}")
     return settings
 
@@ -74,4 +74,5 @@ def launch_run(function: Callable[..., Result], settings: Settings, devices: "De
         backend=devices.backend,
         timeout=settings.timeout,
         memory_advice=_MEMORY_ADVICE,
+        place=devices.place,
     )

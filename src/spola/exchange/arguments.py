@@ -1,22 +1,18 @@
 """The arguments of an `Exchange`: compared among the ranks, and only then checked, so that all refuse them or none."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any
 
-import torch.distributed as dist
-
 from spola.exchange.checks import is_integer
-from spola.exchange.placement import Held, Placement, read_placement
-from spola.group.errors import MismatchError
-from spola.group.team import Roster, roster_of, takes_cpu_tensors
+from spola.exchange.placement import Placement, read_placement
+from spola.group.team import Team, digest
 
 _MOST_EXPERTS = 1 << 20
 _CHOICES = {"transport": ("auto", "shared", "collective"), "kernels": ("auto", "native", "triton", "torch")}
 
 
 def agreed_placement(
-    group: dist.ProcessGroup | None,
+    team: Team,
     num_experts: Any,
     shared_experts: Any,
     placement: Iterable[Iterable[int]] | None,
@@ -25,9 +21,11 @@ def agreed_placement(
     """Collective."""
     held = None if placement is None else read_placement(placement)
     num_experts, shared_experts = (int(n) if is_integer(n) else n for n in (num_experts, shared_experts))
-    if takes_cpu_tensors(group):
-        named = "".join(f", {name}={value!r}" for name, value in choices.items())
-        _agree(roster_of(group), f"{num_experts=}, {shared_experts=}{named}", None if placement is None else held or [])
+    terms = {"num_experts": num_experts, "shared_experts": shared_experts, **choices}
+    lists = {f"the experts that placement gives rank {rank}": ids for rank, ids in enumerate(held or [])}
+    team.agree(
+        "Exchange", {name: repr(value) for name, value in terms.items()} | lists | {"placed": placement is not None}
+    )
     for name, count, least in (("num_experts", num_experts, 1), ("shared_experts", shared_experts, 0)):
         if not is_integer(count) or not least <= count <= _MOST_EXPERTS:
             raise ValueError(f"{name} is {count!r}, but it must be an integer from {least} to {_MOST_EXPERTS}.")
@@ -36,7 +34,7 @@ def agreed_placement(
     for name, value in choices.items():
         if value not in _CHOICES[name]:
             raise ValueError(f"{name} is {value!r}, but it must be one of {', '.join(map(repr, _CHOICES[name]))}.")
-    return Placement.of(num_experts, shared_experts, 1 if group is None else group.size(), held)
+    return Placement.of(num_experts, shared_experts, team.size, held)
 
 
 def describe_experts(placement: Placement, number: int) -> str:
@@ -50,14 +48,4 @@ def describe_experts(placement: Placement, number: int) -> str:
 
 def _brief(ids: object) -> str:
     text = str(ids)
-    return text if len(text) < 120 else f"{text[:90]}... #{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-
-
-def _agree(roster: Roster, arguments: str, held: Held | None) -> None:
-    try:
-        roster.agree(f"Exchange({arguments}, placement={_brief(held)})")
-    except MismatchError:
-        if len(set(roster.tell(f"{arguments} {held and len(held)}"))) == 1:  # So the lists differ: say where.
-            for holder, ids in enumerate(held or []):
-                roster.agree(f"Exchange() with a placement that gives rank {holder} the experts {_brief(ids)}")
-        raise
+    return text if len(text) < 120 else f"{text[:90]}... #{digest(text)}"

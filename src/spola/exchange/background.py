@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Protocol, TypeVar
 
 from spola.group.lifetime import AtExit
 
 T = TypeVar("T")
+_Context = AbstractContextManager[object]
 
 
 class Pending(Generic[T]):
@@ -21,8 +22,9 @@ class Pending(Generic[T]):
         routed = pending.wait()
     """
 
-    def __init__(self, finish: Callable[[Any], T]) -> None:
+    def __init__(self, finish: Callable[[Any], T], awaited: Callable[[], _Context] = nullcontext) -> None:
         self._finish: Callable[[Any], T] | None = finish
+        self._awaited = awaited
         self._moved, self._finishing = threading.Event(), threading.Lock()
         self._value: Any = None
         self._error: Exception | None = None
@@ -33,7 +35,8 @@ class Pending(Generic[T]):
 
     def wait(self) -> T:
         """The call's result, the same each time, or its error."""
-        self._moved.wait()
+        with self._awaited():
+            self._moved.wait()
         if self._error is not None:
             raise self._error
         with self._finishing:
@@ -56,13 +59,18 @@ class _UnderWay(Protocol):
 
 
 class Background:
-    def __init__(self, interrupt: Callable[[], None], lock: AbstractContextManager[object]) -> None:
-        """`interrupt` ends a call that is still waiting when the process exits. Whoever starts a call holds `lock`."""
-        self._interrupt, self._lock = interrupt, lock
+    def __init__(
+        self,
+        lock: _Context,
+        interrupt: Callable[[], None] = lambda: None,
+        awaited: Callable[[], _Context] = nullcontext,
+    ) -> None:
+        """Whoever starts a call holds `lock`. `interrupt` ends a call that is still waiting when the process exits."""
+        self._interrupt, self._lock, self._awaited = interrupt, lock, awaited
         self.last: _UnderWay | None = None
 
     def start(self, move: Callable[[], Any], finish: Callable[[Any], T]) -> Pending[T]:
-        pending, before = Pending(finish), self.last
+        pending, before = Pending(finish, self._awaited), self.last
 
         def run() -> None:
             if before is not None:
@@ -82,7 +90,8 @@ class Background:
     def settle(self) -> None:
         """Waits for the calls that are under way. Every blocking call starts with this."""
         if (last := self.last) is not None:
-            last.join()
+            with self._awaited():
+                last.join()
             with self._lock:
                 if self.last is last:
                     self.last = None

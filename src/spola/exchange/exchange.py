@@ -18,9 +18,9 @@ from spola.exchange.routed import Moved, Routed, tie_combine, tie_dispatch
 from spola.exchange.streams import start_on_stream
 from spola.exchange.transports import Transport
 from spola.exchange.transports.choice import UnsuitableError, choose_transport
-from spola.exchange.transports.communicator import team_of
+from spola.exchange.transports.communicator import communicator_of
 from spola.exchange.transports.fused import FusedRoute, FusedTransport
-from spola.group.team import resolve, takes_cpu_tensors
+from spola.group.team import Team, team_of
 from spola.kernels.quant import Quant
 from spola.memory.checks import alias, hold
 from spola.memory.tensors import NAMES
@@ -68,28 +68,29 @@ class Exchange:
     def __init__(
         self,
         num_experts: int,
-        group: dist.ProcessGroup | None = None,
+        group: dist.ProcessGroup | Team | None = None,
         *,
         shared_experts: int = 0,
         placement: Iterable[Iterable[int]] | None = None,
         transport: Literal["auto", "shared", "collective"] = "auto",
         kernels: Literal["auto", "native", "triton", "torch"] = "auto",
     ) -> None:
-        self._group = resolve(group)
+        self._team = team_of(group)
+        self._group = self._team.group()  # Keeps it alive.
         self._placement = agreed_placement(
-            self._group, num_experts, shared_experts, placement, transport=transport, kernels=kernels
+            self._team, num_experts, shared_experts, placement, transport=transport, kernels=kernels
         )
         self.num_experts, self.shared_experts = self._placement.num_experts, self._placement.shared_experts
         self.transport: str = transport
         self.kernels: str = kernels
         self._asked = transport, kernels
-        self._team = team_of(self._group)
-        if transport == "shared" and self._team.connection is None:
+        self._comm = communicator_of(self._team)
+        if transport == "shared" and self._comm.connection is None:
             raise ValueError(
                 "transport is 'shared', but the ranks of this group do not all share memory: they are on different "
                 "hosts, or their group takes no CPU tensors. Use 'auto' or 'collective'."
             )
-        self._experts = describe_experts(self._placement, next(self._team.exchanges))
+        self._experts = describe_experts(self._placement, next(self._comm.exchanges))
         self._transports: dict[tuple[torch.device, bool], Transport] = {}
         self._fused: FusedTransport | None = None
         self._reported: tuple[Tensor | int, Tensor | int] = 0, 0
@@ -97,7 +98,7 @@ class Exchange:
     @property
     def local_experts(self) -> list[int]:
         """The ids of the experts that this rank holds, ascending. There may be none."""
-        return list(self._placement.held[self._team.rank])
+        return list(self._placement.held[self._comm.rank])
 
     @property
     def placement(self) -> list[list[int]]:
@@ -137,7 +138,7 @@ class Exchange:
         many rows, or a bad id, then make `combine` give NaN and `check` raise.
         """
         plain = weights is None and mask is None and quant is None and capacity is None
-        with self._team.lock:
+        with self._comm.lock:
             fused = self._shortcut(async_op) if plain and type(align) is int and align == 1 else None
             if fused and (routed := fast_path.dispatch(fused, self._experts, x, expert_ids)):
                 return routed
@@ -191,7 +192,7 @@ class Exchange:
             with trace_range("dispatch, async"):
                 tie, smooth = partial(tie_dispatch, x, weights, rounding), rounding.smooth if rounding else None
                 return self._start(transport, call, partial(_move, *job), inputs, tie, smooth)
-        self._team.background.settle()
+        self._comm.background.settle()
         move = traced("dispatch")(_move) if is_profiling() else _move
         return tie_dispatch(x, weights, rounding, move(*job, *inputs))
 
@@ -211,7 +212,7 @@ class Exchange:
         `weights` is [T, K]. The sum runs in slot order in float32 (float64 for float64) and is cast once, so it has
         the same bits on any layout. A token with no slots gives zeros. Differentiable in `rows` and `weights`.
         """
-        with self._team.lock:
+        with self._comm.lock:
             route = routed._route if type(routed) is Routed else None
             if type(route) is FusedRoute and route.transport is self._shortcut(async_op):
                 y = fast_path.combine(route, rows, routed, weights)
@@ -242,7 +243,7 @@ class Exchange:
             with trace_range("combine, async"):
                 tie = partial(tie_combine, rows, weights, routed)
                 return self._start(route.transport, call, move, inputs, tie)
-        self._team.background.settle()
+        self._comm.background.settle()
         collect = traced("combine")(move) if is_profiling() else move
         return tie_combine(rows, weights, routed, collect(*inputs))
 
@@ -258,7 +259,7 @@ class Exchange:
             y = exchange.combine(routed.rows, routed)
             exchange.check()
         """
-        self._team.background.settle()
+        self._comm.background.settle()
         for transport in list(self._transports.values()):
             transport.check()
 
@@ -272,9 +273,9 @@ class Exchange:
             dist.all_reduce(loads)
             assert loads.argmax() == 2
         """
-        self._team.background.settle()
+        self._comm.background.settle()
         rows = torch.zeros(self.num_experts + self.shared_experts, dtype=torch.int64, device=_CPU)
-        waited = torch.zeros(len(self._team.names), dtype=torch.float64, device=_CPU)
+        waited = torch.zeros(len(self._comm.names), dtype=torch.float64, device=_CPU)
         for transport in list(self._transports.values()):
             counts, seconds = transport.totals()
             rows[self.local_experts] += rows.new_tensor(counts)
@@ -295,7 +296,7 @@ class Exchange:
 
     def _shortcut(self, async_op: bool) -> FusedTransport | None:
         """The last dispatch's transport, if a call may go straight to it now."""
-        return None if async_op or self._team.background.last or is_profiling() else self._fused
+        return None if async_op or self._comm.background.last or is_profiling() else self._fused
 
     def _with_ones(self, weights: Tensor) -> Tensor:
         return torch.nn.functional.pad(weights, (0, self.shared_experts), value=1)
@@ -315,9 +316,9 @@ class Exchange:
         # A result needs a gradient or not by the mode at the call, whatever the mode at `wait`.
         finish = torch.enable_grad()(tie) if torch.is_grad_enabled() else torch.no_grad()(tie)
         if device.type == "cuda":
-            return start_on_stream(self._team.background, device, move, finish)
+            return start_on_stream(self._comm.background, device, move, finish)
         if device.type != "cpu":  # The device's own queue runs the work behind the caller's back.
-            self._team.background.settle()
+            self._comm.background.settle()
             return completed(move(), finish)
         aside, inference = transport.aside(call), torch.is_inference_mode_enabled()
         held = hold(*(tensor for tensor in (*inputs, smooth) if tensor is not None))
@@ -329,15 +330,15 @@ class Exchange:
             finally:
                 held.clear()
 
-        return self._team.background.start(move_aside, finish)
+        return self._comm.background.start(move_aside, finish)
 
     def _open(self, device: torch.device, fixed: bool = False) -> Transport:
         """The transport for tensors on `device`, and for calls with a capacity if `fixed`."""
         if (key := (device, fixed)) not in self._transports:
             try:
-                self._transports[key] = choose_transport(self._group, self._team, self._placement, self._asked, *key)
+                self._transports[key] = choose_transport(self._team, self._placement, self._asked, *key)
             except UnsuitableError as error:
-                if device != _CPU and self._asked[1] != "triton" and takes_cpu_tensors(self._group):
+                if device != _CPU and self._asked[1] != "triton" and self._team.device == "cpu":
                     refuse(self._open(_CPU, fixed), str(error))  # Where the ranks with CPU tensors are.
                 raise ValueError(f"{error}.") from None
         return self._transports[key]

@@ -48,9 +48,9 @@ class Dispatched(torch.autograd.Function):
     @traced("dispatch, backward")
     def backward(ctx: Any, grad_rows: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
         route: Route = ctx.route
-        team, call = route.transport.team, f"the backward pass of dispatch {route.number}"
-        with team.lock:
-            team.background.settle()
+        comm, call = route.transport.comm, f"the backward pass of dispatch {route.number}"
+        with comm.lock:
+            comm.background.settle()
             grad_rows, grad_weights = readable(route.transport, grad_rows if route.flags & ROWS else None, grad_weights)
             grad_x = route.collect(call, grad_rows, None, 0)[0] if route.flags & ROWS else None
             return grad_x, route.collect_slots(call, grad_weights) if route.flags & WEIGHTS else None, None, None, None
@@ -71,9 +71,9 @@ class Combined(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         route: Route = ctx.route
         rows, weights = ctx.saved_tensors
-        team, call = route.transport.team, f"the backward pass of combine, for dispatch {route.number}"
-        with team.lock:
-            team.background.settle()
+        comm, call = route.transport.comm, f"the backward pass of combine, for dispatch {route.number}"
+        with comm.lock:
+            comm.background.settle()
             # Autograd does not notice a saved tensor that was given other `.data`.
             if rows is not None and (rows.shape, rows.dtype) != ((route.size, grad_y.shape[1]), grad_y.dtype):
                 refuse(route.transport, f"the rows of a combine became {describe(rows)} before its backward pass")

@@ -10,9 +10,9 @@ from spola.memory.tensors import dense
 
 def refuse(transport: Transport, complaint: str, meets: bool = False) -> NoReturn:
     """Raises `ValueError`: on every rank if the call begins with a meeting, as all do where the transport `meets`."""
-    team = transport.team
-    team.background.settle()
-    message = f"On rank {team.names[team.rank]}, {complaint}."
+    comm = transport.comm
+    comm.background.settle()
+    message = f"On rank {comm.names[comm.rank]}, {complaint}."
     if meets or transport.meets:
         transport.refuse(message)
     raise ValueError(message)

@@ -19,9 +19,10 @@ from spola.fleet.job import (
 from spola.fleet.model import distributed_model, load_model
 from spola.fleet.multislot import Bags, Slot
 from spola.fleet.optimizer import DistributedOptimizer, distributed_optimizer
-from spola.fleet.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker
+from spola.fleet.roles import PaddleCloudRoleMaker, UserDefinedRoleMaker
 from spola.fleet.servers import init_server, init_worker, run_server, save_tables, stop_worker
 from spola.fleet.state import data_index, data_num, device, init, loss_scale
+from spola.group.launchers import Role
 from spola.strategy.strategy import DistributedStrategy
 
 __all__ = [

@@ -1,7 +1,7 @@
 """`fleet.util`: small collectives on NumPy values, for metrics and bookkeeping."""
 
 import io
-import json
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -11,8 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from spola.fleet import job, worker
-from spola.group.errors import MismatchError
-from spola.group.team import takes_cpu_tensors
+from spola.group.team import Team, check_same, team_of
 
 File = TypeVar("File")
 
@@ -35,31 +34,30 @@ class Util:
         """The "sum", "min" or "max" of everybody's numbers, as a new array. Shapes must agree; types are promoted."""
         if mode not in _MODES:
             raise ValueError(f"mode is {mode!r}, but it must be one of {', '.join(_MODES)}.")
-        group, ours = _group(comm_world), _array(input)
+        team, ours = _team(comm_world), _array(input)
         if ours.dtype.kind not in "biuf":
             raise ValueError(f"all_reduce takes real numbers, but got {input!r}.")
         # A worker that had no data still holds the integer 0 where the others hold floats.
-        calls = _agree(group, f"all_reduce(shape {list(ours.shape)}, {mode})", ours.dtype.str)
-        dtype = np.result_type(*calls)
+        dtypes = _gather(team, f"all_reduce(shape {list(ours.shape)}, {mode})", ours.dtype.str)
+        dtype = np.result_type(*dtypes)
         working = np.float64 if dtype.kind == "f" else np.int64
         result = torch.from_numpy(ours.astype(working, order="C"))
-        if group is not None:
-            result = result.to(_device(group))
-            dist.all_reduce(result, _MODES[mode], group)
+        if team.size > 1:
+            dist.all_reduce(result := result.to(team.device), _MODES[mode], team.group())
         total: NDArray[Any] = result.cpu().numpy()
         return total.astype(dtype) if dtype.kind == "f" else total
 
     def all_gather(self, input: Any, comm_world: str = "worker") -> list[Any]:
         """Everybody's value, workers first. A number or string comes back as one, anything else as an array."""
-        group, file = _group(comm_world), io.BytesIO()
+        team, file = _team(comm_world), io.BytesIO()
         np.save(file, _array(input), allow_pickle=False)
-        _agree(group, "all_gather()")
-        arrays = [np.load(io.BytesIO(data), allow_pickle=False) for data in _share(group, file.getvalue())]
+        files = _gather(team, "all_gather()", b64encode(file.getvalue()).decode())
+        arrays = [np.load(io.BytesIO(b64decode(data)), allow_pickle=False) for data in files]
         return [array if array.ndim else array.item() for array in arrays]
 
     def barrier(self, comm_world: str = "worker") -> None:
         """Returns once everybody has called it."""
-        _agree(_group(comm_world), "barrier()")
+        _gather(_team(comm_world), "barrier()")
 
     def get_file_shard(self, files: Sequence[File]) -> list[File]:
         """This worker's block of `files`. The first `len(files) % workers` blocks are one longer."""
@@ -86,14 +84,15 @@ def barrier_worker() -> None:
         util.barrier()
 
 
-def _group(comm_world: str) -> dist.ProcessGroup | None:
+def _team(comm_world: str) -> Team:
     if comm_world not in ("worker", "server", "all"):
         raise ValueError(f"comm_world is {comm_world!r}, but it must be 'worker', 'server' or 'all'.")
     ours = job.current()
     if comm_world not in ("all", role := ours.place.role.name.lower()):
         raise ValueError(f"comm_world is {comm_world!r}, but this process is a {role}: use {role!r} or 'all'.")
     worker.current().meet()
-    return ours.everyone if comm_world == "all" and ours.everyone is not None else ours.group
+    group = ours.everyone if comm_world == "all" and ours.everyone is not None else ours.group
+    return Team() if group is None else team_of(group)
 
 
 def _array(value: Any) -> NDArray[Any]:
@@ -105,28 +104,8 @@ def _array(value: Any) -> NDArray[Any]:
     return array
 
 
-def _device(group: dist.ProcessGroup) -> str:
-    return "cpu" if group is job.current().everyone or takes_cpu_tensors(group) else "cuda"
-
-
-def _agree(group: dist.ProcessGroup | None, call: str, remark: str = "") -> list[str]:
-    """Everybody's remark, once it is clear that all make the same call. Gloo and NCCL would not notice."""
-    notes = [json.loads(note) for note in _share(group, json.dumps([call, remark]).encode())]
-    for rank, (theirs, _) in enumerate(notes):
-        if theirs != notes[0][0]:
-            raise MismatchError(f"Rank 0 called util.{notes[0][0]}, but rank {rank} called util.{theirs}.")
-    return [remark for _, remark in notes]
-
-
-def _share(group: dist.ProcessGroup | None, data: bytes) -> list[bytes]:
-    if group is None:
-        return [data]
-
-    def gather(ours: torch.Tensor) -> NDArray[Any]:
-        everyone = [torch.empty_like(ours, device=_device(group)) for _ in range(group.size())]
-        dist.all_gather(everyone, ours.to(_device(group)), group)
-        return torch.stack(everyone).cpu().numpy()
-
-    lengths = gather(torch.tensor([len(data)], device="cpu"))[:, 0]
-    rows = gather(torch.frombuffer(bytearray(data.ljust(lengths.max())), dtype=torch.uint8))
-    return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+def _gather(team: Team, call: str, value: str = "") -> list[str]:
+    """Everybody's value, once it is clear that all make the same call. Gloo and NCCL would not notice."""
+    calls, values = zip(*team.gather([f"util.{call}", value]), strict=True)
+    check_same(calls, team.names)
+    return list(values)

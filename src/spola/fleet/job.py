@@ -1,18 +1,16 @@
 """The job that this process has joined: its process groups, and who is who."""
 
 import os
-import socket
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
 from spola.backend.group import Group
-from spola.fleet.roles import PaddleCloudRoleMaker, Place, Role, RoleMaker, address
-from spola.group.rendezvous import fresh_store, roster_from_store
-
-_TIMEOUT = dist.default_pg_timeout
+from spola.fleet.roles import PaddleCloudRoleMaker, RoleMaker
+from spola.group.join import ON_CPUS, ON_GPUS, join, meet
+from spola.group.launchers import Place, Role
+from spola.group.rendezvous import team_from_store
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Job:
 _job: Job | None = None
 
 
-def join(role_maker: RoleMaker | None = None, is_collective: bool = False) -> None:
+def enter(role_maker: RoleMaker | None = None, is_collective: bool = False) -> None:
     """Collective: meets the other processes, and makes the default process group unless there is one."""
     global _job
     if role_maker is not None and not isinstance(role_maker, RoleMaker):
@@ -41,10 +39,15 @@ def join(role_maker: RoleMaker | None = None, is_collective: bool = False) -> No
     if dist.is_initialized():
         _job = Job(_place_in_group(role_maker), dist.group.WORLD)
         return
-    place = role_maker._place()
-    if place.role == Role.WORKER and torch.cuda.is_available():
-        torch.cuda.set_device(_own_gpu(place.local_rank, torch.cuda.device_count()))
-    _job = _connect(place) if place.workers + place.servers > 1 else Job(place, None)
+    place, everyone = role_maker._place(), None
+    store = meet(place) if place.workers + place.servers > 1 else None
+    if store is not None and place.servers:
+        ranks, seconds = range(place.workers + place.servers), dist.default_pg_timeout.total_seconds()
+        everyone = Group(team_from_store(dist.PrefixStore("everyone", store), place.rank, ranks, seconds))
+    join(place, store, ON_GPUS if place.role == Role.WORKER and torch.cuda.is_available() else ON_CPUS)
+    if everyone is not None:
+        everyone.barrier().wait()  # The store must outlast everybody's use of it.
+    _job = Job(place, dist.group.WORLD, everyone)
 
 
 def leave() -> None:
@@ -61,17 +64,6 @@ def current() -> Job:
     if _job is None:
         raise RuntimeError("This process has no role yet: call fleet.init() first.")
     return _job
-
-
-def _own_gpu(local: int, count: int) -> int:
-    if count == 1 and "LOCAL_WORLD_SIZE" not in os.environ:  # Unlike torchrun, a launcher may show each task its own.
-        return 0
-    if local >= count:
-        raise ValueError(
-            f"Each worker needs a GPU, but local rank {local} has none: this host has {count}. Start fewer workers a "
-            "host, or set CUDA_VISIBLE_DEVICES to nothing to train on CPUs."
-        )
-    return local
 
 
 def _place_in_group(role_maker: RoleMaker) -> Place:
@@ -92,48 +84,6 @@ def _place_in_group(role_maker: RoleMaker) -> Place:
         )
     local = os.environ.get("LOCAL_RANK", "")
     return Place(index=rank, workers=size, local_rank=int(local) if local.isdecimal() else 0)
-
-
-def _connect(place: Place) -> Job:
-    ranks, seconds = range(place.workers + place.servers), _TIMEOUT.total_seconds()
-    if place.meeting is None:
-        store = fresh_store(next(rendezvous("env://"))[0], place.rank, ranks, seconds)  # A restart keeps stale keys.
-    else:
-        store = _meet(place, *address(place.meeting))
-    everyone = None
-    if place.servers:
-        everyone = Group(roster_from_store(dist.PrefixStore("everyone", store), place.rank, ranks, seconds))
-    on_gpus = place.role == Role.WORKER and torch.cuda.is_available()
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if on_gpus else "spola",
-        store=dist.PrefixStore(place.role.name, store),
-        rank=place.index,
-        world_size=place.workers if place.role == Role.WORKER else place.servers,
-    )
-    if everyone is not None:
-        everyone.barrier().wait()  # The store must outlast everybody's use of it.
-    return Job(place, dist.group.WORLD, everyone)
-
-
-def _meet(place: Place, host: str, port: int) -> dist.Store:
-    leads = place.index == 0 and (place.role == Role.SERVER or not place.servers)
-    local = host in ("localhost", "::1") or host.startswith("127.")
-    if local:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    listener = None
-    if leads and local:  # Left to itself, the store listens on every interface.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family).detach()
-    store = dist.TCPStore(host, port, None, leads, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener)
-
-    # Either mistake would otherwise leave everybody waiting for a process that never comes.
-    who, size = f"{place.role.name.lower()} {place.index}", f"{place.workers} workers and {place.servers} servers"
-    if (first := store.compare_set("size", "", size).decode()) != size:
-        raise ValueError(f"This process, {who}, counts {size}, but another one at {host}:{port} counts {first}.")
-    if store.add(who, 1) > 1:
-        raise ValueError(f"Two processes at {host}:{port} say that they are {who}: give each an id of its own.")
-    return store
 
 
 def has_servers() -> bool:

@@ -12,7 +12,13 @@ from spola.exchange import Exchange
 from spola.fleet import worker
 from spola.fleet.state import state
 from spola.parallel.apply.precision import compute_in, keep_masters
-from spola.parallel.build import agree, copy_from_first_rank, outline, parallelize, require_fit, share_random_state
+from spola.parallel.build import (
+    agree_on_model,
+    copy_from_first_rank,
+    parallelize,
+    require_fit,
+    share_random_state,
+)
 from spola.parallel.experts import distribute_experts
 from spola.parallel.plan.cuts import replace_parameters
 from spola.parallel.plan.tensor_plan import TensorPlan
@@ -53,7 +59,7 @@ def distributed_model(model: Model, *, tensor_plan: TensorPlan | None = None) ->
         return model
     _require_whole(model)
     if mesh.degrees.ranks > 1:
-        agree(f"distributed_model({outline(model)})")
+        agree_on_model(model)
     require_fit(model, mesh.degrees, recipe, tensor_plan)
     copy_from_first_rank(model, mesh)
     # New parameters on every layout, so that an optimizer built too early is refused on a laptop as on a cluster.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from spola.fleet import job
 from spola.fleet.roles import RoleMaker
-from spola.parallel.build import agree
+from spola.group.team import team_of
 from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh, mesh_of, world_size
 from spola.parallel.recipe import Recipe
@@ -66,13 +66,13 @@ def init(
     global _state, _meshes
     strategy = DistributedStrategy() if strategy is None else strategy
     recipe, warning = _read(strategy)
-    job.join(role_maker, is_collective)
+    job.enter(role_maker, is_collective)
     device_type = "cuda" if job.is_worker() and _trains_on_gpus() else "cpu"
     if job.has_servers():  # Workers end at different times, so the servers' side averages their dense gradients.
         _fit(recipe)
         mesh = Mesh(torch.empty(0, device=device_type).device)
     else:
-        agree(f"fleet.init with {_summary(recipe)}")
+        team_of().agree("fleet.init", vars(recipe), "Give every rank the same strategy.")
         key = dist.group.WORLD, _fit(recipe)
         _meshes = {known: mesh for known, mesh in _meshes.items() if known[0] is key[0]}
         mesh = _meshes[key] = _meshes.get(key) or mesh_of(key[1], device_type)
@@ -146,12 +146,6 @@ def _fit(recipe: Recipe) -> Degrees:
             "are plainly data-parallel, in float32 or bfloat16. Take that out of the strategy."
         )
     return Degrees()
-
-
-def _summary(recipe: Recipe) -> str:
-    default = Recipe(expert=1, sharding_stage=1)
-    changed = [f"{name}={value}" for name, value in vars(recipe).items() if value != getattr(default, name)]
-    return ", ".join(changed) or "the default strategy"
 
 
 def _trains_on_gpus() -> bool:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spola.fleet import job, table_files
-from spola.fleet.roles import Role
 from spola.group.errors import MismatchError
-from spola.parallel.build import agree, outline
+from spola.group.launchers import Role
+from spola.parallel.build import agree_on_model
 from spola.sparse.client import Client, Local, Update
 from spola.sparse.table import Sorted, Spec, add_up
 from spola.sparse.wire import Wire
@@ -133,7 +133,7 @@ class Worker:
     def copy_from_first(self, model: nn.Module) -> None:
         if self._in_step and job.is_worker():
             self.meet()
-            agree(f"distributed_model({outline(model)})")
+            agree_on_model(model)
             for tensor in (*model.parameters(), *model.buffers()):
                 dist.broadcast(tensor.data, 0, self.job.group)
 

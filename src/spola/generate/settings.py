@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from spola.template_arguments import template_arguments
+from spola.arguments import flag, template_arguments
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Settings:
         }
         for name, (holds, rule) in rules.items():
             if not holds:
-                raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}, but it must be {rule}.")
+                raise ValueError(f"{flag(name)} is {getattr(self, name)}, but it must be {rule}.")
         if self.temperature == 0 and (self.top_k or self.top_p < 1):
             raise ValueError("--top-k and --top-p shape sampling, but --temperature is 0. Give one such as 0.7.")
         if self.system is not None and not self.chat:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from spola.arguments import template_arguments
 from spola.data import byte_tokenizer
 from spola.data.chat import ChatTemplate
 from spola.generate.settings import Settings
 from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
 from spola.models.pretrained.hub import find_file, pin
-from spola.template_arguments import template_arguments
 from spola.terminal import say
 
 

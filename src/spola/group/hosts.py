@@ -1,7 +1,6 @@
 """Finds out which ranks of a group share a host, by attaching to each other's windows."""
 
 import hashlib
-import json
 import os
 import secrets
 import warnings
@@ -11,7 +10,7 @@ from typing import Any
 
 from spola import _core
 from spola.group.errors import PeerError
-from spola.group.team import Roster
+from spola.group.team import Team
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Hosts:
     """Numbers the ranks by their position in `here`."""
     offset: int
     """Where the caller's bytes start in each window."""
+    key: str
+    """Random, and the same on all ranks of the group."""
 
 
 def _machine() -> str:
@@ -45,11 +46,11 @@ def _attach(card: dict[str, Any]) -> _core.Window:
     return _core.Window(str(path))
 
 
-def _check_protocols(cards: list[dict[str, Any]], roster: Roster) -> None:
-    for name, card in zip(roster.names, cards, strict=True):
+def _check_protocols(cards: list[dict[str, Any]], team: Team) -> None:
+    for name, card in zip(team.names, cards, strict=True):
         if card["protocol"] != cards[0]["protocol"]:
             raise PeerError(
-                f"Rank {roster.names[0]} speaks Spola's protocol {cards[0]['protocol']}, but rank {name} speaks "
+                f"Rank {team.names[0]} speaks Spola's protocol {cards[0]['protocol']}, but rank {name} speaks "
                 f"protocol {card['protocol']}. Install the same version of Spola for every rank."
             )
 
@@ -67,35 +68,35 @@ def _partition(attached: list[int]) -> list[list[int]]:
     return hosts
 
 
-def connect(roster: Roster, nbytes: int = 0) -> Hosts:
+def connect(team: Team, nbytes: int = 0) -> Hosts:
     """Collective. Each rank's window gets `nbytes` for the caller, after what the connection itself needs."""
-    offset = _core.Connection.reserved_bytes(roster.size)
+    offset = _core.Connection.reserved_bytes(team.size)
     windows: dict[int, _core.Window] = {}
     ours: dict[str, Any] = {"protocol": _core.PROTOCOL, "name": f"spola-{secrets.token_hex(16)}", "pid": os.getpid()}
     trouble = None
     try:
-        if roster.store is not None:
+        if team.store is not None:
             ours["machine"] = _machine()
-            windows[roster.rank] = _core.Window(ours["name"], offset + nbytes)
-            ours["descriptor"] = windows[roster.rank].descriptor
+            windows[team.rank] = _core.Window(ours["name"], offset + nbytes)
+            ours["descriptor"] = windows[team.rank].descriptor
     except OSError as error:
         trouble = f"This process cannot make shared memory ({error.strerror})"
 
-    cards = [json.loads(note) for note in roster.tell(json.dumps(ours))]
-    _check_protocols(cards, roster)
+    cards = team.gather(ours)
+    _check_protocols(cards, team)
     for peer, card in enumerate(cards):
-        if peer != roster.rank and "descriptor" in ours and "descriptor" in card and card["machine"] == ours["machine"]:
+        if peer != team.rank and "descriptor" in ours and "descriptor" in card and card["machine"] == ours["machine"]:
             try:
                 windows[peer] = _attach(card)
             except OSError:
                 trouble = "Some ranks on this machine cannot open each other's memory (another user or container?)"
-    if trouble and roster.size > 1:
+    if trouble and team.size > 1:
         # The text is the same for every group, so Python shows it once.
         warnings.warn(f"{trouble}. Spola treats those ranks as separate hosts, which is slower.", stacklevel=1)
 
-    attached = sum(1 << peer for peer in windows).to_bytes(roster.size // 8 + 1)
-    members = _partition([int.from_bytes(bits) for bits in roster.share(attached)])
-    here = next(host for host in members if roster.rank in host)
+    attached = sum(1 << peer for peer in windows).to_bytes(team.size // 8 + 1)
+    members = _partition([int.from_bytes(bits) for bits in team.all_gather(attached)])
+    here = next(host for host in members if team.rank in host)
     near = [windows[peer] for peer in here] if windows else [_core.Window(offset + nbytes)]
-    connection = _core.Connection(here.index(roster.rank), near, [roster.names[peer] for peer in here])
-    return Hosts(members, here, near, connection, offset)
+    connection = _core.Connection(here.index(team.rank), near, [team.names[peer] for peer in here])
+    return Hosts(members, here, near, connection, offset, cards[0]["name"])

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from spola import _core
 from spola.group.errors import PeerError
-from spola.group.team import Roster
+from spola.group.team import Team
 from spola.memory.tensors import Span, bytes_at
 
 Words = tuple[int, int, int]
@@ -49,15 +49,15 @@ def _sockets() -> set[tuple[int, str]]:
 
 
 class Links:
-    def __init__(self, roster: Roster, peers: Iterable[int], receive: Receiver, on_fault: Callable[[], None]) -> None:
+    def __init__(self, team: Team, peers: Iterable[int], receive: Receiver, on_fault: Callable[[], None]) -> None:
         """Collective. `on_fault` is called after a peer has got an entry in `faults`."""
-        assert roster.store is not None
+        assert team.store is not None
         self.faults: dict[int, str] = {}
         """Why nothing more will come from a peer. It appears after all that the peer did send."""
-        self._names, self._receive, self._on_fault = roster.names, receive, on_fault
-        store = dist.PrefixStore(roster.tell(secrets.token_hex(16))[0], roster.store)
+        self._names, self._receive, self._on_fault = team.names, receive, on_fault
+        store = dist.PrefixStore(team.gather(secrets.token_hex(16))[0], team.store)
         before = _sockets()
-        self._gloo: Any = dist.ProcessGroupGloo(store, roster.rank, roster.size, timedelta(seconds=roster.timeout))
+        self._gloo: Any = dist.ProcessGroupGloo(store, team.rank, team.size, timedelta(seconds=team.timeout()))
         self._own_sockets = _sockets() - before
         _OPEN.add(self)
         self._lock = threading.Lock()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch.distributed as dist
 
 from spola.group.errors import PeerError
-from spola.group.team import Roster
+from spola.group.team import Team
 
 Fault = Callable[[int], str]
 """Why the rank of that name will never come; empty if it may."""
@@ -63,10 +63,10 @@ def fresh_store(
     return fresh
 
 
-def roster_from_store(
+def team_from_store(
     store: dist.Store, rank: int, names: Sequence[int], timeout: float, fault: Fault = _unknown
-) -> Roster:
-    """Collective."""
+) -> Team:
+    """Collective: a team that has no process group yet, and talks through the store."""
     store, turns = fresh_store(store, rank, names, timeout, fault), itertools.count()
 
     def await_all(keys: list[str]) -> None:
@@ -77,7 +77,7 @@ def roster_from_store(
 
         _poll(missing, timeout, fault)
 
-    def share(data: bytes) -> list[bytes]:
+    def all_gather(data: bytes) -> list[bytes]:
         turn = next(turns)
         keys = [f"{turn}/{peer}" for peer in range(len(names))]
         store.set(keys[rank], data)  # type: ignore[arg-type]  # It takes bytes too.
@@ -89,4 +89,4 @@ def roster_from_store(
             await_all([f"{key}/read" for key in keys])
         return everyone
 
-    return Roster(rank, names, timeout, share, store)
+    return Team(rank, names, lambda: timeout, all_gather, store)

@@ -1,8 +1,18 @@
-"""Who is in a group, and a slow but sure way to tell them all something while they connect."""
+"""The ranks of one group, and the one way in which they tell each other things, agree, and fail together.
 
+Only the calls that move tensors compare their texts by themselves, within their first round: the core's, the backend's
+between hosts, the exchange's and reshard's.
+"""
+
+import hashlib
+import json
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,39 +21,26 @@ from spola.compat.distributed import store_of, timeout_of
 from spola.group.errors import MismatchError, PeerError
 
 NOTE_BYTES = 512
-"""The size of the notes that `Roster.tell` sends. It never changes, so that any two versions can talk."""
+"""The size of a first message. It never changes, so that any two versions can tell each other that they differ."""
+_SHOWN = 200  # Characters of a value in a message.
+
+Kinds = Sequence[type[Exception]]
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def write_note(text: str) -> bytes:
-    return text.encode()[:NOTE_BYTES].ljust(NOTE_BYTES)
+    """A text that does not fit ends in a digest of the whole, so equal notes mean equal texts."""
+    data = text.encode(errors="replace")
+    return (
+        data.ljust(NOTE_BYTES) if len(data) <= NOTE_BYTES else data[: NOTE_BYTES - 21] + f"... #{digest(text)}".encode()
+    )
 
 
 def read_note(note: bytes) -> str:
     return note.decode(errors="replace").rstrip()
-
-
-@dataclass(frozen=True)
-class Roster:
-    rank: int
-    names: Sequence[int]
-    """Each rank's number in the default group, by which messages call it."""
-    timeout: float
-    share: Callable[[bytes], list[bytes]]
-    """Collective: every rank's bytes, which must be equally many."""
-    store: dist.Store | None = None
-    """None in a group of one."""
-
-    @property
-    def size(self) -> int:
-        return len(self.names)
-
-    def tell(self, note: str) -> list[str]:
-        """Collective: every rank's note."""
-        return [read_note(theirs) for theirs in self.share(write_note(note))]
-
-    def agree(self, call: str) -> None:
-        """Collective: raises on every rank unless all make the same call."""
-        check_same(self.tell(call), self.names)
 
 
 def check_same(calls: Sequence[str], names: Sequence[int], number: int | None = None) -> None:
@@ -53,42 +50,142 @@ def check_same(calls: Sequence[str], names: Sequence[int], number: int | None = 
             raise MismatchError(f"Rank {names[0]} called {calls[0]}{position}, but rank {name} called {call}.")
 
 
-def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
-    """The default group in place of None, which remains only where there is no process group."""
-    if group is None:
-        return dist.group.WORLD
+@dataclass(frozen=True, eq=False)
+class Team:
+    """`Team()` is this process alone. Every method is collective."""
+
+    rank: int = 0
+    names: Sequence[int] = (0,)
+    """Each rank's number in the default group, by which messages and meshes call it."""
+    timeout: Callable[[], float] = dist.default_pg_timeout.total_seconds
+    """The group's, as `set_timeout` has left it."""
+    all_gather: Callable[[bytes], list[bytes]] = lambda data: [data]
+    """Every rank's bytes, which must be equally many."""
+    store: dist.Store | None = None
+    group: Callable[[], dist.ProcessGroup | None] = lambda: None
+    """It is held weakly, since a group's team lasts as long as the group."""
+    device: str = "cpu"
+    """Where small tensors travel: on the GPUs only in a group with NCCL alone."""
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    @property
+    def global_rank(self) -> int:
+        return self.names[self.rank]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, of any size, as JSON gives it back."""
+        data = json.dumps(value).encode()
+        notes = self.all_gather((data if len(data) <= NOTE_BYTES else b"#%d" % len(data)).ljust(NOTE_BYTES))
+        if lengths := [int(note[1:]) for note in notes if note.startswith(b"#")]:
+            notes = self.all_gather(data.ljust(max(lengths)))
+        return list(map(json.loads, notes))
+
+    def agree(self, call: str, terms: Mapping[str, object] = {}, advice: str = "") -> None:
+        """Raises MismatchError on all unless all make the same call, with terms that print the same.
+
+        A group with NCCL alone goes unchecked, since its ranks need not have chosen their GPUs yet.
+        """
+        ours = [call, {name: str(value) for name, value in terms.items()}]
+        if self.device != "cpu" or len(set(self.gather(digest(json.dumps(ours, sort_keys=True))))) == 1:
+            return
+        calls, everyones = zip(*self.gather(ours), strict=True)
+        check_same(calls, self.names)
+        for name, theirs in zip(self.names, everyones, strict=True):
+            if differences := list(_differences(everyones[0], theirs)):
+                lines = [f"  {key}: {a} on rank {self.names[0]}, {b} on rank {name}" for key, a, b in differences[:8]]
+                raise MismatchError("\n".join([f"The ranks called {call} differently:", *lines, advice]).rstrip())
+
+    def share(self, value: Any, error: BaseException | None = None, kinds: Kinds = (ValueError,)) -> list[Any]:
+        """Like `gather`, but if any rank brings an error, every rank raises the first.
+
+        It keeps the first of `kinds` that it is of, and any other error becomes the last.
+        """
+        failure = None
+        if error is not None:
+            known = [[number, str(error)] for number, kind in enumerate(kinds) if isinstance(error, kind)]
+            failure = known[0] if known else [-1, f"{type(error).__name__}: {error}"]
+        values, failures = zip(*self.gather([value, failure]), strict=True)
+        if first := next(filter(None, failures), None):
+            where = "" if failures.count(first) == self.size else f"On rank {self.names[failures.index(first)]}: "
+            raise kinds[first[0]](where + first[1]) from error
+        return list(values)
+
+    @contextmanager
+    def together(self, kinds: Kinds = (ValueError,)) -> Iterator[list[Any]]:
+        """If the body raises on any rank, it raises on all, as in `share`. The body must make no collective call.
+
+        It is given a list. Afterwards that holds, on every rank, what all ranks have put into theirs.
+        """
+        said: list[Any] = []
+        try:
+            yield said
+        except Exception as error:
+            self.share([], error, kinds)
+        said[:] = [word for words in self.share(said, None, kinds) for word in words]
+
+    def start_max(self, number: int) -> Callable[[], int]:
+        """Starts finding the largest of the ranks' numbers. The result waits for it."""
+        if self.size == 1:
+            return lambda: number
+        largest = torch.tensor([number], device=self.device)
+        work = dist.all_reduce(largest, dist.ReduceOp.MAX, self.group(), async_op=True)
+
+        def result() -> int:
+            work.wait()
+            return int(largest)
+
+        return result
+
+
+def _differences(first: Mapping[str, str], second: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
+    """Each key with its two values. Long ones are shown around the place where they part."""
+    for key in {**first, **second}:
+        if (pair := [terms.get(key, "none") for terms in (first, second)])[0] != pair[1]:
+            start = max(0, sum(takewhile(bool, map(operator.eq, *pair))) - _SHOWN // 2)
+            yield key, *("..." * (start > 0) + text[start : start + _SHOWN] for text in pair)
+
+
+_teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
+
+
+def team_of(group: dist.ProcessGroup | Team | None = None) -> Team:
+    """The one team of a group. None stands for the default group, or without that for this process. Not collective."""
+    if isinstance(group, Team):
+        return group
+    if group is None and (group := dist.group.WORLD) is None:
+        return Team()
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"group is {group!r}, but it must be a process group that this rank belongs to.")
-    return group
+    if group not in _teams:
+        device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+        enrol(group, dist.get_process_group_ranks(group), store_of(group), device)
+    return _teams[group]
 
 
-def takes_cpu_tensors(group: dist.ProcessGroup | None) -> bool:
-    return group is None or "cpu:" in dist.get_backend_config(group)
+def enrol(group: dist.ProcessGroup, names: Sequence[int], store: dist.Store | None, device: str = "cpu") -> None:
+    """Gives a group its team. A group that torch has not made must do that itself."""
+    reference, first_timeout = weakref.ref(group), timeout_of(group)
 
+    def alive() -> dist.ProcessGroup:
+        if (found := reference()) is None:
+            raise dist.DistBackendError("This process group has been destroyed.")
+        return found
 
-def roster_of(group: dist.ProcessGroup | None) -> Roster:
-    """The roster of a resolved group; None is a group of one."""
-    if group is None:
-        return Roster(0, [0], dist.default_pg_timeout.total_seconds(), lambda data: [data])
-
-    def share(data: bytes) -> list[bytes]:
-        ours = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        everyone = [torch.empty_like(ours) for _ in range(group.size())]
+    def all_gather(data: bytes) -> list[bytes]:
+        ours = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+        everyone = ours.new_empty(len(names), len(data))
         try:
-            dist.all_gather(everyone, ours, group)
-        except PeerError:
+            dist.all_gather(list(everyone), ours, alive())
+        except dist.DistBackendError:
             raise
         except RuntimeError as error:
-            raise PeerError(f"A peer failed while the ranks were connecting: {error}") from error
-        return [theirs.numpy().tobytes() for theirs in everyone]
+            raise PeerError(f"A peer failed while the ranks were comparing notes: {error}") from error
+        return [row.tobytes() for row in everyone.cpu().numpy()]
 
-    store = store_of(group)
-    return Roster(group.rank(), dist.get_process_group_ranks(group), timeout_of(group), share, store)
+    def timeout() -> float:
+        return first_timeout if reference() is None else timeout_of(alive())
 
-
-def live_timeout(group: dist.ProcessGroup | None) -> Callable[[], float]:
-    """A function that gives the group's timeout as `set_timeout` has left it. It does not keep the group alive."""
-    if group is None:
-        return dist.default_pg_timeout.total_seconds
-    reference, first = weakref.ref(group), timeout_of(group)
-    return lambda: first if (alive := reference()) is None else timeout_of(alive)
+    _teams[group] = Team(group.rank(), names, timeout, all_gather, store, alive, device)

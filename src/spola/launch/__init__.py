@@ -1,12 +1,13 @@
-"""Runs a function on every rank: on local ranks that it starts, or as one of the ranks that torchrun started."""
+"""Runs a function on every rank: on local ranks that it starts, or as one of the ranks that a launcher started."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from spola.group.launchers import Place, torchrun_place
 from spola.launch.devices import Devices, choose_devices
-from spola.launch.job import Job, under_torchrun
+from spola.launch.job import Job
+from spola.launch.launched import run_as_one_rank
 from spola.launch.local import run_on_local_ranks
-from spola.launch.torchrun import run_as_one_rank
 
 __all__ = ["Devices", "choose_devices", "launch"]
 
@@ -21,6 +22,7 @@ def launch(
     threads: int | None = None,
     timeout: float | None = None,
     memory_advice: str = "",
+    place: Place | None = None,
 ) -> Result | None:
     """Calls `function(*args)` on `ranks` local ranks in a default process group, and gives rank 0's result.
 
@@ -32,8 +34,10 @@ def launch(
     A failure on any rank ends them all and raises SystemExit with one message. If memory ran out, `memory_advice` ends
     that message.
 
-    Under torchrun this process is one rank, `ranks` is ignored, and ranks other than 0 get None.
+    Under torchrun this process is one rank, `ranks` is ignored, and ranks other than 0 get None. So it is
+    with a `place` that another launcher has given it.
     """
     job = Job(function, args, backend, threads, timeout, memory_advice)
-    result: Result | None = run_as_one_rank(job) if under_torchrun() else run_on_local_ranks(job, ranks)
+    place = place or torchrun_place()
+    result: Result | None = run_as_one_rank(job, place) if place else run_on_local_ranks(job, ranks)
     return result

@@ -8,7 +8,9 @@ from typing import Literal
 import torch
 
 from spola import limits
-from spola.launch.job import under_torchrun
+from spola.arguments import argument
+from spola.group.join import ON_CPUS, ON_GPUS
+from spola.group.launchers import Place, launched_place
 
 
 @dataclass(frozen=True)
@@ -17,34 +19,39 @@ class Devices:
 
     type: Literal["cpu", "cuda"]
     ranks: int
+    place: Place | None = None
+    """This process's, if a launcher has started the ranks."""
 
     @property
     def backend(self) -> str:
-        """For `launch`. Beside GPUs the group still takes CPU tensors, so small bookkeeping can stay on the host."""
-        return "cpu:gloo,cuda:nccl" if self.type == "cuda" else "spola"
+        return ON_GPUS if self.type == "cuda" else ON_CPUS
 
 
 def require_local_ranks(count: int) -> None:
     if not 1 <= count <= limits.LOCAL_RANKS:
-        sys.exit(f"--ranks is {count}, but a host runs at least one rank and at most {limits.LOCAL_RANKS:,}.")
+        sys.exit(
+            f"{argument('ranks')} is {count}, but a host runs at least one rank and at most {limits.LOCAL_RANKS:,}."
+        )
 
 
 def choose_devices(device: Literal["auto", "cpu", "cuda"], ranks: int | None, cpu_ranks: int = 2) -> Devices:
-    """Settles `--device` and `--ranks`: a GPU a rank if there are GPUs, and by default all of them, else `cpu_ranks`.
+    """A GPU a rank if there are GPUs, and by default all of them, else `cpu_ranks`.
 
-    Under torchrun the ranks are those that it started on this host. Raises SystemExit if there are too few GPUs.
+    Under a launcher the ranks are those that it has started. Raises SystemExit if there are too few GPUs.
     """
-    if ranks is not None and not under_torchrun():
+    if (place := launched_place()) is not None:
+        ranks = place.workers
+    elif ranks is not None:
         require_local_ranks(ranks)
-    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    gpus, way_out = 0 if device == "cpu" else torch.cuda.device_count(), f"{argument('device')} cpu"
     if device == "cuda" and not gpus:
         reason = "sees no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
-        sys.exit(f"--device is cuda, but torch {torch.__version__} {reason}. Use --device cpu.")
+        sys.exit(f"{argument('device')} is cuda, but torch {torch.__version__} {reason}. Use {way_out}.")
     if not gpus:
-        return Devices("cpu", cpu_ranks if ranks is None else ranks)
-    option, ranks = "--ranks", gpus if ranks is None else ranks
-    if under_torchrun():
-        option, ranks = "torchrun's --nproc-per-node", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if ranks > gpus:
-        sys.exit(f"Each of {ranks} ranks needs a GPU, but this host has {gpus}. Lower {option}, or use --device cpu.")
-    return Devices("cuda", ranks)
+        return Devices("cpu", ranks or cpu_ranks, place)
+    option, here = argument("ranks"), ranks or gpus
+    if place is not None:  # Other launchers do not say how many ranks a host has. There, each finds out as it joins.
+        option, here = "the number of ranks a host in torchrun", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if here > gpus:
+        sys.exit(f"Each of {here} ranks needs a GPU, but this host has {gpus}. Lower {option}, or use {way_out}.")
+    return Devices("cuda", ranks or gpus, place)

@@ -1,6 +1,5 @@
 """What every rank is to run, whoever started it."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,9 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+from spola.group.join import join
+from spola.group.launchers import Place
 
 
 @dataclass(frozen=True)
@@ -29,15 +27,9 @@ class Job:
     def on_gpus(self) -> bool:
         return "nccl" in self.backend
 
-    def run(self, store: dist.Store, rank: int, size: int) -> Any:
+    def run(self, place: Place, store: dist.Store) -> Any:
         """Joins the default group, and calls the function."""
         if self.threads:
             torch.set_num_threads(self.threads)
-        # MKL detects the CPU in its first vector function, with no lock. Threads that make that call together may get
-        # a kernel of lower accuracy, once, and a resumed run would then differ from the unbroken one.
-        torch.ones(1).exp()
-        if self.on_gpus:
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        timeout = None if self.timeout is None else timedelta(seconds=self.timeout)
-        dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        join(place, store, self.backend, None if self.timeout is None else timedelta(seconds=self.timeout))
         return self.function(*self.args)

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from spola.arguments import argument
+from spola.group.launchers import Place
 from spola.interrupts import STOP_SIGNALS, interruptible
 from spola.launch.devices import require_local_ranks
 from spola.launch.failures import Cause, Failure, describe_death, describe_error
@@ -73,7 +75,9 @@ def _start(job: Job, store_descriptor: int, rank: int, count: int) -> _Rank:
         process.start()
         writer.close()
     except OSError as error:
-        sys.exit(f"--ranks is {count}, but this host could start only {rank}: {error.strerror}. Give fewer.")
+        sys.exit(
+            f"{argument('ranks')} is {count}, but this host could start only {rank}: {error.strerror}. Give fewer."
+        )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return _Rank(process, reader)
@@ -91,8 +95,9 @@ def _serve(job: Job, parent: int, store_descriptor: int, writer: Connection, ran
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
         if not job.on_gpus:  # Or libraries would pick a GPU for a run that is meant for the CPU.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        place = Place(index=rank, workers=count, local_rank=rank)
         try:
-            result = job.run(dist.FileStore(f"/proc/{parent}/fd/{store_descriptor}", count), rank, count)
+            result = job.run(place, dist.FileStore(f"/proc/{parent}/fd/{store_descriptor}", count))
             outcome = pickle.dumps(result if rank == 0 else None)
         except (Exception, SystemExit) as error:
             outcome = pickle.dumps(describe_error(error, rank, job.memory_advice))

@@ -1,13 +1,13 @@
 """Makes a model parallel as a recipe says. The trainer and Fleet both come here."""
 
-import hashlib
 import itertools
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from spola.group.team import roster_of, takes_cpu_tensors
+from spola.group.team import team_of
+from spola.memory.tensors import describe
 from spola.models.expert_layer import holds_experts
 from spola.parallel.apply.recompute import recompute, recomputed_modules
 from spola.parallel.apply.sharding import Sharding
@@ -57,19 +57,11 @@ def parallelize(
     return Gradients(model, mesh, cuts, factor, sharding)
 
 
-def agree(call: str) -> None:
-    """Raises on every rank unless all make the same call. Collective. A group with NCCL alone goes unchecked."""
-    if dist.is_initialized() and takes_cpu_tensors(dist.group.WORLD):
-        roster_of(dist.group.WORLD).agree(call)
-
-
-def outline(model: nn.Module) -> str:
-    """Tells models apart by their tensors' names, shapes and types, and by which are trained."""
-    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-    listed = repr([(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors.items()])
-    trained = sum(tensor.numel() for tensor in tensors.values() if tensor.requires_grad)
-    digest = hashlib.sha256(listed.encode()).hexdigest()[:8]
-    return f"{type(model).__name__} with {trained} trained values in tensors of outline {digest}"
+def agree_on_model(model: nn.Module) -> None:
+    """Raises on every rank unless all have tensors of the same names, shapes and types, and train the same ones."""
+    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+    terms = {name: describe(tensor) + ", trained" * tensor.requires_grad for name, tensor in tensors}
+    team_of().agree(f"distributed_model({type(model).__name__})", terms | {"the order of the tensors": list(terms)})
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from spola.compat.dtensor import values
 from spola.exchange import Exchange
 from spola.exchange.placement import Held
-from spola.group.team import roster_of, takes_cpu_tensors
+from spola.group.team import team_of
 from spola.parallel.experts import ParallelExperts, parallel_forward
 
 Lists = Iterable[Iterable[int]]
@@ -95,10 +95,10 @@ def _layers(model: nn.Module) -> dict[str, ParallelExperts]:
 
 def _check(layers: Mapping[str, ParallelExperts], wanted: Mapping[str, object]) -> None:
     group = _group(next(iter(layers.values())))
-    if takes_cpu_tensors(group):  # Otherwise one rank would wait for a layer that its peers leave alone.
-        moved = sum(1 << number for number, name in enumerate(layers) if name in wanted)
-        back = sum(lists is None for lists in wanted.values())
-        roster_of(group).agree(f"place_experts for {len(wanted)} layers ({moved:#x}), with None for {back}")
+    # Otherwise one rank would wait for a layer that its peers leave alone.
+    team_of(group).agree(
+        "place_experts", {name: "None" if lists is None else "moved" for name, lists in wanted.items()}
+    )
     for name in wanted:
         if name not in layers:
             raise ValueError(f"placement names {name!r}, but the model's layers are named like {next(iter(layers))!r}.")

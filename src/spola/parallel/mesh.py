@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from spola.group.team import roster_of
+from spola.group.team import team_of
 from spola.parallel.degrees import Degrees, fit_degrees
 
 
@@ -77,7 +77,7 @@ def mesh_of(degrees: Degrees, device_type: str = "cpu") -> Mesh:
         return Mesh(device)
 
     # torch gives a new group its own default timeout, not the default group's.
-    timeout = timedelta(seconds=roster_of(dist.group.WORLD).timeout)
+    timeout = timedelta(seconds=team_of().timeout())
 
     def grid(**sizes: int) -> DeviceMesh:
         mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

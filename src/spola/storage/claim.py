@@ -128,7 +128,7 @@ class Claim:
         if seen[name].has_changed or is_on_this_host(writer):
             if content.startswith(_HELD) or (name < self.name and not self._is_held):
                 raise ValueError(
-                    f"{self._folder} is in use by another run ({owner}). Stop that one, or give another --out."
+                    f"{self._folder} is in use by another run ({owner}). Stop that one, or use another folder."
                 )
         elif is_new and content.startswith(_HELD):
             self._notify(f"Waiting up to {EXPIRY_SECONDS:g} s to see whether {owner} still uses {self._folder}.")

@@ -1,12 +1,7 @@
-"""Refuses a run whose inputs differ from its checkpoint's, or between its ranks."""
+"""Refuses a run whose inputs differ from its checkpoint's."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from spola.data.cache.entries import READING_VERSION
 
@@ -46,23 +41,3 @@ def refuse_changes(
         )
     hint = " To go on with other data, add --new-data." if _OF_THE_DATA.issuperset(changed) else ""
     raise ValueError("\n".join([*lines, f"Go back to the old values, or start a new run with another --out.{hint}"]))
-
-
-def require_agreement(ours: Identity, device: torch.device) -> None:
-    """Each host reads its own copy of the data, the model and the settings, and one may be stale. Collective."""
-    if not dist.is_initialized():
-        return
-    digest = int.from_bytes(hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).digest()[:7])
-    extremes = torch.tensor([digest, -digest], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    if extremes.sum():
-        found: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(found, ours)
-        for rank, theirs in enumerate(found):
-            if changed := _changed(found[0], theirs):
-                changes = "".join(
-                    f"\n  {key}: {found[0][key]} on rank 0, {theirs[key]} on rank {rank}" for key in changed
-                )
-                raise ValueError(
-                    f"The ranks were given different runs:{changes}\nGive every host the same files and flags."
-                )

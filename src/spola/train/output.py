@@ -11,8 +11,8 @@ from pathlib import Path
 
 from spola.checkpoint import export_model
 from spola.checkpoint.adapter import export_adapter
-from spola.checkpoint.agreement import Team
 from spola.checkpoint.verify_export import require_whole_export
+from spola.group.team import team_of
 from spola.storage import CheckpointError, Claim, DamageError, Folder
 from spola.terminal import say
 from spola.train.logs.step_log import EXCHANGE, NAME, StepLog
@@ -46,7 +46,7 @@ class Output:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps a second run out, and makes sure that every rank can write here. Collective."""
-        team = Team(None)
+        team = team_of()
         with contextlib.ExitStack() as stack:
             claim, failure = None, None
             if team.rank == 0:

@@ -7,18 +7,19 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
 import transformers
 
+from spola.arguments import flag
 from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
 from spola.data.cache.entries import READING_VERSION
+from spola.group.team import team_of
 from spola.parallel.experts import exchange_of
 from spola.parallel.mesh import Mesh
 from spola.terminal import say
 from spola.train.data.inputs import read_inputs
 from spola.train.data.stream import Draw, Stream
-from spola.train.identity import has_other_data, refuse_changes, require_agreement
+from spola.train.identity import has_other_data, refuse_changes
 from spola.train.logs.exchange_log import ExchangeLog
 from spola.train.logs.progress import introduce, show_progress
 from spola.train.logs.sinks import Log, open_log
@@ -27,7 +28,7 @@ from spola.train.model.special_tokens import name_special_tokens
 from spola.train.model.vocabulary import tokens_to_add
 from spola.train.output import Output
 from spola.train.sample_text import write_sample
-from spola.train.settings import DEMO_STEPS, PATHS, Settings, flag
+from spola.train.settings import DEMO_STEPS, PATHS, Settings
 from spola.train.signals import catching_signals
 from spola.train.step.evaluate import evaluate, require_examples_apart
 from spola.train.step.trainer import Trainer
@@ -63,14 +64,16 @@ def train(settings: Settings) -> Outcome:
 class _Run:
     def __init__(self, settings: Settings, mesh: Mesh, stack: contextlib.ExitStack, watchdog: Watchdog) -> None:
         self.settings, self.mesh, self.stack, self.watchdog = settings, mesh, stack, watchdog
-        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.ranks = team_of().rank, team_of().size
         if self.rank != 0:
             transformers.logging.set_verbosity_error()
         self.output = Output(settings)
         self.inputs = inputs = read_inputs(settings)
         transformers.logging.disable_progress_bar()  # Downloads have shown theirs; the rest would come from every rank.
         told = {flag(name): value for name, value in vars(settings).items() if name not in PATHS}
-        require_agreement(told | inputs.identity | {"--eval-data": inputs.held_out_name}, mesh.device)
+        # Each host reads its own copy of the data, the model and the settings, and one may be stale.
+        terms = told | inputs.identity | {"--eval-data": inputs.held_out_name}
+        team_of().agree("spola train", terms, "Give every host the same files and flags.")
         stack.enter_context(self.output.claimed())
         self.checkpoints = Checkpoints(
             self.output.folder / "checkpoints",

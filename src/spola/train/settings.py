@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Literal
 
 from spola import limits
-from spola.template_arguments import template_arguments
+from spola.arguments import flag, template_arguments
 
 DEMO_STEPS = 550
 PATHS = ("model", "tokenizer", "chat_template", "data", "eval_data", "out", "strategy")
@@ -242,10 +242,6 @@ _NEEDS = {
     **dict.fromkeys(["lora_alpha", "lora_targets"], ("lora",)),
     **dict.fromkeys(["eval_every", "eval_samples"], ("eval_data", "eval_share")),
 }
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def spans(name: str, texts: Sequence[str]) -> list[range]:

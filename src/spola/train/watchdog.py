@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from spola.group.team import roster_of
+from spola.group.team import team_of
 from spola.launch import local
 from spola.terminal import say
 
@@ -48,13 +48,13 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        roster = roster_of(dist.group.WORLD)
-        if roster.store is None or roster.size == 1:
+        team = team_of()
+        if team.store is None or team.size == 1:
             yield
             return
-        self._rank, self._size = roster.rank, roster.size
+        self._rank, self._size = team.rank, team.size
         # A connection of its own, since a client serves one thread at a time and the main one may be waiting on it.
-        self._store = dist.PrefixStore("spola/watchdog", roster.store.clone())  # type: ignore[attr-defined]
+        self._store = dist.PrefixStore("spola/watchdog", team.store.clone())  # type: ignore[attr-defined]
         self._store.set(f"process/{self._rank}", f"process {os.getpid()} on {socket.gethostname()}")
         thread = threading.Thread(target=self._watch, name="spola-watchdog", daemon=True)
         thread.start()

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
@@ -15,8 +16,8 @@ Job = Callable[[], None]
 class Line:
     """A blocking call runs on its caller's thread. Others wait in line for a thread of their own, or for a waiter."""
 
-    def __init__(self, couriers: Couriers) -> None:
-        self._couriers = couriers
+    def __init__(self, couriers: Couriers, awaited: Callable[[], AbstractContextManager[object]]) -> None:
+        self._couriers, self.awaited = couriers, awaited
         self._turn = threading.Lock()
         self.waiting: deque[tuple[Job, _Queued]] = deque()
         """The calls in line, the one that runs included."""
@@ -25,7 +26,7 @@ class Line:
         self._closed = False
 
     def run(self, job: Job) -> None:
-        with self._turn:
+        with self.awaited() if self.waiting else nullcontext(), self._turn:
             while self.waiting:
                 self._run_next()
             job()
@@ -89,4 +90,5 @@ class _Queued(Work):
     def _advance(self, timeout: float | None) -> None:
         if timeout is None:
             self._line.help(self)
-        self._finished.wait(timeout)
+        with self._line.awaited() if timeout is None else nullcontext():
+            self._finished.wait(timeout)

@@ -1,6 +1,5 @@
 """torch's collectives, each checked and turned into a job for an engine."""
 
-import hashlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from spola.backend.collectives.call_queue import Job
 from spola.backend.collectives.engine import NOTHING, Engine
 from spola.backend.collectives.reductions import Reduction, reduction_for
 from spola.backend.collectives.staging import Staging, check_memory
-from spola.group.team import Roster
+from spola.group.team import Team, digest
 from spola.memory.tensors import NAMES, Span, describe
 
 
@@ -29,7 +28,7 @@ def _sized_parts(parts: Sequence[Tensor]) -> str:
         return _sized(parts[0])
     text = str(counts)
     if len(text) > 200:
-        text = f"{text[:180]}... #{hashlib.sha256(text.encode()).hexdigest()[:16]}]"
+        text = f"{text[:180]}... #{digest(text)}]"
     return f"{NAMES[parts[0].dtype]} of sizes {text}"
 
 
@@ -67,8 +66,8 @@ class Collectives:
     """Each method stages its tensors, and raises `ValueError` on arguments that cannot be right whatever the other
     ranks pass. Its job is to run between the staging's `fill` and `deliver`."""
 
-    def __init__(self, engine: Engine, roster: Roster) -> None:
-        self._engine, self._rank, self._size, self._names = engine, roster.rank, roster.size, roster.names
+    def __init__(self, engine: Engine, team: Team) -> None:
+        self._engine, self._rank, self._size, self._names = engine, team.rank, team.size, team.names
 
     def barrier(self, stage: Staging) -> Job:
         return partial(self._engine.barrier, "barrier()")
@@ -149,14 +148,14 @@ class Collectives:
         return partial(self._engine.all_to_all, exchanging(inputs[0]), sources, targets)
 
     def all_to_all_single(
-        self, stage: Staging, output: Tensor, tensor: Tensor, received: list[int], sent: list[int]
+        self, stage: Staging, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], purpose: str = ""
     ) -> Job:
         if output.dtype != tensor.dtype:
             raise ValueError(f"the output is {describe(output)} and the input {describe(tensor)}; their types differ")
         target, source = stage(output, write=True), stage(tensor, read=True)
         sources = _cut(source, self._split_bytes("input", tensor, sent))
         targets = _cut(target, self._split_bytes("output", output, received))
-        return partial(self._engine.all_to_all, exchanging(tensor), sources, targets)
+        return partial(self._engine.all_to_all, exchanging(tensor) + purpose, sources, targets)
 
     def _gather(self, stage: Staging, parts: list[Span], tensor: Tensor, root: int) -> Job:
         call = f"gather({_sized(tensor)}, dst={self._name(root)})"

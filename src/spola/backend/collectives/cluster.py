@@ -7,6 +7,7 @@ reduced there before it crosses. The ranks of a host take turns at that, so that
 import contextlib
 import itertools
 import struct
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -22,7 +23,7 @@ from spola.backend.p2p.mailbox import Mailbox
 from spola.backend.p2p.matching import COLLECTIVE, Post
 from spola.group.errors import MismatchError, PeerError
 from spola.group.hosts import Hosts
-from spola.group.team import Roster, check_same, read_note, write_note
+from spola.group.team import Team, check_same, read_note, write_note
 from spola.memory import pool
 from spola.memory.tensors import TYPES, Span, bytes_at, span
 
@@ -43,12 +44,17 @@ def _piece(part: Span, start: int, length: int) -> Span:
 
 
 class ClusterEngine:
-    def __init__(self, roster: Roster, hosts: Hosts, mailbox: Mailbox) -> None:
-        self.timeout, self._rank, self._names, self._mailbox = roster.timeout, roster.rank, roster.names, mailbox
-        self._members, self._here, self._position = hosts.members, hosts.here, hosts.here.index(roster.rank)
+    def __init__(self, team: Team, hosts: Hosts, mailbox: Mailbox) -> None:
+        self.timeout, self._rank, self._names, self._mailbox = team.timeout(), team.rank, team.names, mailbox
+        self._members, self._here, self._position = hosts.members, hosts.here, hosts.here.index(team.rank)
         self._host_of = {rank: host for host in hosts.members for rank in host}
-        self._connection, self._host = hosts.connection, HostEngine(hosts.connection, roster.timeout)
+        self._connection, self._host = hosts.connection, HostEngine(hosts.connection, team.timeout())
         self._calls, self._last_call = 0, "none"
+        self._running = "", 0
+
+    def running_call(self) -> tuple[int, str, int]:
+        """As `CallRecord` takes it."""
+        return self._calls, *self._running
 
     def refuse(self, complaint: str) -> NoReturn:
         with self._agreed(_COMPLAINT + complaint):
@@ -153,11 +159,11 @@ class ClusterEngine:
     def _agreed(self, call: str) -> Iterator[None]:
         """Compares all ranks' calls first. A rank that drops out midway is out of step for good, so it leaves."""
         self._connection.check_present()  # Outside the `try`: a forked child must not close its parent's links.
-        self._calls += 1
+        self._calls, self._running = self._calls + 1, (call, threading.get_ident())
         try:
             calls = [read_note(note) for note in self._share(write_note(call))]
-            for complaint in (theirs for theirs in calls if theirs.startswith(_COMPLAINT)):
-                raise ValueError(complaint.removeprefix(_COMPLAINT))
+            if complaints := [theirs for theirs in calls if theirs.startswith(_COMPLAINT)]:
+                raise ValueError(complaints[0].removeprefix(_COMPLAINT))
             check_same(calls, self._names, self._calls)
             self._last_call = call
             yield
@@ -170,6 +176,8 @@ class ClusterEngine:
         except BaseException:
             self._mailbox.close(f"it was interrupted in {call}")
             raise
+        finally:
+            self._running = "", 0
 
     def _share(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, all of one length. The first rank of each host speaks for it."""

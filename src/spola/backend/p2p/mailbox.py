@@ -14,7 +14,7 @@ from spola.backend.work import Couriers
 from spola.group.errors import PeerError
 from spola.group.hosts import Hosts
 from spola.group.links import Links, Words
-from spola.group.team import Roster
+from spola.group.team import Team
 
 CLOSED = "it closed the group"
 """The reason of a rank that leaves in good order."""
@@ -25,9 +25,9 @@ _GLANCE = 0.05  # Seconds between looks for peers that are gone.
 class Mailbox:
     """A thread that waits for a message moves the pipes itself. While none does, a thread of the mailbox's own does."""
 
-    def __init__(self, roster: Roster, hosts: Hosts, couriers: Couriers) -> None:
-        self.timeout, self._rank, self._names, self._couriers = roster.timeout, roster.rank, roster.names, couriers
-        self._connection, self._sorter = hosts.connection, Sorter(list(roster.names))
+    def __init__(self, team: Team, hosts: Hosts, couriers: Couriers) -> None:
+        self.timeout, self._rank, self._names, self._couriers = team.timeout(), team.rank, team.names, couriers
+        self._connection, self._sorter = hosts.connection, Sorter(list(team.names))
         self._pipes = {peer: Pipe(hosts.connection, at, peer, self._sorter) for at, peer in enumerate(hosts.here)}
         self._lock = threading.RLock()
         self._open: dict[Post, None] = {}
@@ -36,8 +36,8 @@ class Mailbox:
         self._wanted = threading.Event()
         self._thread: threading.Thread | None = None
         self._closed = False
-        far = [peer for peer in range(roster.size) if peer not in self._pipes]
-        self._links = Links(roster, far, self._arrive, hosts.connection.poke) if far else None
+        far = [peer for peer in range(team.size) if peer not in self._pipes]
+        self._links = Links(team, far, self._arrive, hosts.connection.poke) if far else None
 
     def send(self, tensor: Tensor, peer: int, tag: int, space: int = USER) -> Post:
         with self._lock:

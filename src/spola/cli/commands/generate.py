@@ -22,5 +22,7 @@ def run(options: Settings) -> None:
     source = find_source(options.model)
     prompt = prompt_tokens(source, options)
     settings = dataclasses.replace(options, device=devices.type)
-    if summary := launch(generate, source, prompt, settings, ranks=devices.ranks, backend=devices.backend):
+    if summary := launch(
+        generate, source, prompt, settings, ranks=devices.ranks, backend=devices.backend, place=devices.place
+    ):
         say(summary)

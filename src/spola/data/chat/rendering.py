@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from spola.arguments import argument
 from spola.data.chat.answers import find_answer
 from spola.data.chat.conversions import equivalents
 from spola.data.chat.coverage import DroppedError, check_message, check_tools_and_documents, shape_of, with_unique_words
@@ -79,7 +80,8 @@ class ChatTemplate:
         if not self._tokenizer.chat_template:
             raise ValueError(
                 f"{conversation.where} is a conversation, but the model has no chat template. Take its instruct "
-                "version or that one's --tokenizer, give a --chat-template, or use 'prompt' and 'completion'."
+                f"version or that one's {argument('tokenizer')}, give a "
+                f"{argument('chat_template')}, or use 'prompt' and 'completion'."
             )
         try:
             conversation, arguments = _with_arguments(conversation, self._arguments)

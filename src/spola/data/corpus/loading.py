@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from spola.arguments import argument
 from spola.data.cache.entries import CachedFile, Facts, cache_folder, cached
 from spola.data.corpus.documents import Corpus
 from spola.data.corpus.examples import Examples
@@ -140,7 +141,8 @@ def _samples(
     if counts["num_examples"] == 0:
         advice = f": 99% of the examples fit in {counts['fitting_length']}" if counts["fitting_length"] else ""
         raise ValueError(
-            f"No example in {data} has an answer within its first {seq_len} tokens. Raise --seq-len{advice}."
+            f"No example in {data} has an answer within its first {seq_len} tokens. "
+            f"Raise {argument('seq_len')}{advice}."
         )
     return Examples((tokens, index, *plan), **common | counts, pack=pack, stop_ids=tuple(facts["stop_ids"]))
 

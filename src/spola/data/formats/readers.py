@@ -11,6 +11,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from numpy.typing import NDArray
 
+from spola.arguments import argument
 from spola.data.formats.archives import tar_members, zip_members
 from spola.data.formats.csv_records import csv_records
 from spola.data.formats.json_records import read_json
@@ -57,7 +58,9 @@ def _token_file(stream: IO[bytes], name: str, suffix: str, token_type: TokenType
             found = "is stored by columns" if by_columns else f"holds {dtype}"
             raise ValueError(f"{name} {found}, but token ids are integers, stored by rows. Save it so.")
     elif token_type is None:
-        raise ValueError(f"{name} does not say how wide its token ids are. Give --token-type uint16 or uint32.")
+        raise ValueError(
+            f"{name} does not say how wide its token ids are. Give {argument('token_type')} uint16 or uint32."
+        )
     else:
         shape, dtype = None, np.dtype(token_type).newbyteorder("<")
 

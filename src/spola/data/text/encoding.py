@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from spola.arguments import argument
 from spola.data.chat import Example
 from spola.data.formats.records import Completion
 from spola.data.text.affixes import common_prefix
@@ -47,7 +48,7 @@ class _Queued(NamedTuple):
 def backend_of(tokenizer: "PreTrainedTokenizerBase") -> "Tokenizer":
     if not tokenizer.is_fast:
         raise ValueError(
-            f"{type(tokenizer).__name__} cannot say which tokens are the answer's. Give a --tokenizer that "
+            f"{type(tokenizer).__name__} cannot say which tokens are the answer's. Give a {argument('tokenizer')} that "
             "has a tokenizer.json, or data with 'input_ids' and 'labels'."
         )
     tokenizer("")  # This turns off any padding and truncation that tokenizer.json asks for.

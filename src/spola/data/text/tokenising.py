@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from spola.arguments import argument
 from spola.data.cache.entries import Facts
 from spola.data.corpus.documents import CorpusWriter
 from spola.data.corpus.held_out import choose_side
@@ -177,5 +178,5 @@ def _require_same_kind(first: Item, item: Item) -> None:
         document, example = (first, item) if isinstance(first, Text | Tokens) else (item, first)
         raise ValueError(
             f"{example.where} is an example with an answer, but {document.where} is a document, and one corpus holds "
-            "one kind. Give them as two sources, and mix those with --weights."
+            f"one kind. Give them as two sources, and mix those with {argument('weights')}."
         )

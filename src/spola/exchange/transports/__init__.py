@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol
 from torch import Tensor
 
 from spola.exchange.placement import Placement
-from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.communicator import Communicator
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Kernels
 
@@ -48,7 +48,7 @@ class Route(Protocol):
 class Transport(Protocol):
     name: str
     kernels: Kernels
-    team: Team
+    comm: Communicator
     placement: Placement
     held: Tensor
     """int64 [L]: the ids of this rank's experts."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import AllToAllOptions
 
 from spola import _core
-from spola.exchange.transports.communicator import Team
+from spola.backend.group import Group
+from spola.exchange.transports.communicator import Communicator
 from spola.group.errors import PeerError
 from spola.memory import pool
 from spola.memory.tensors import Span
@@ -47,16 +48,18 @@ def _blaming_peers(call: str) -> Iterator[None]:
 class GroupWire:
     name = "collective"
 
-    def __init__(self, group: dist.ProcessGroup | None, team: Team) -> None:
-        self._group, self._team, self._is_aside = group, team, False
+    def __init__(self, group: dist.ProcessGroup | None, comm: Communicator) -> None:
+        self._group, self._comm, self._is_aside = group, comm, False
 
     def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = _room(packed, received)
         with _blaming_peers(call):
             if self._is_aside:
                 options = AllToAllOptions()
-                options.timeout = timedelta(seconds=self._team.timeout())
-                self._team.twin.alltoall_base(out, packed, received, sent, options).wait()
+                options.timeout = timedelta(seconds=self._comm.timeout())
+                self._comm.background_group.alltoall_base(out, packed, received, sent, options).wait()
+            elif isinstance(self._group, Group):
+                self._group.all_to_all_for(" for a dispatch or combine", out, packed, received, sent)
             else:
                 dist.all_to_all_single(out, packed, received, sent, self._group)
         return out

@@ -4,15 +4,14 @@ from importlib import import_module
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from spola.exchange.placement import Placement
 from spola.exchange.transports import Transport
 from spola.exchange.transports.all_to_all import GroupWire, SharedWire
-from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.communicator import communicator_of
 from spola.exchange.transports.fused import FusedTransport
 from spola.exchange.transports.packed import PackedTransport
-from spola.group.team import takes_cpu_tensors
+from spola.group.team import Team
 from spola.kernels.rows import Kernels, native, reference
 
 
@@ -21,7 +20,6 @@ class UnsuitableError(ValueError):
 
 
 def choose_transport(
-    group: dist.ProcessGroup | None,
     team: Team,
     placement: Placement,
     asked: tuple[str, str],
@@ -29,17 +27,17 @@ def choose_transport(
     fixed: bool,
 ) -> Transport:
     """`asked` is the Exchange's `transport` and `kernels`, and `fixed` says whether the calls give a capacity."""
-    on_cpu = device.type == "cpu"
+    comm, on_cpu = communicator_of(team), device.type == "cpu"
     if not on_cpu and (asked[0] == "shared" or asked[1] == "native"):
         raise UnsuitableError(f"x is on {device}, but transport='shared' and kernels='native' take CPU tensors")
-    if on_cpu and len(team.names) > 1 and not takes_cpu_tensors(group):
+    if on_cpu and team.size > 1 and team.device != "cpu":
         raise UnsuitableError("x is not on a GPU, but the group takes no CPU tensors; use 'cpu:gloo,cuda:nccl'")
     kernels = _choose_kernels(asked[1], device)
-    if team.connection is None or not on_cpu or asked[0] == "collective":
-        return PackedTransport(team, GroupWire(group, team), kernels, placement, device)
+    if comm.connection is None or not on_cpu or asked[0] == "collective":
+        return PackedTransport(comm, GroupWire(team.group(), comm), kernels, placement, device)
     if kernels is native and not fixed:
-        return FusedTransport(team, team.connection, placement)
-    return PackedTransport(team, SharedWire(team.connection, team.timeout), kernels, placement, device)
+        return FusedTransport(comm, comm.connection, placement)
+    return PackedTransport(comm, SharedWire(comm.connection, comm.timeout), kernels, placement, device)
 
 
 def _choose_kernels(name: str, device: torch.device) -> Kernels:

@@ -1,7 +1,6 @@
 """What the exchanges of one group share."""
 
 import itertools
-import secrets
 import threading
 import weakref
 from datetime import timedelta
@@ -12,50 +11,50 @@ import torch.distributed as dist
 
 from spola.backend.group import Group
 from spola.exchange.background import Background
+from spola.group.deadlock import CallRecord
 from spola.group.hosts import connect
-from spola.group.rendezvous import roster_from_store
-from spola.group.team import live_timeout, roster_of, takes_cpu_tensors
+from spola.group.rendezvous import team_from_store
+from spola.group.team import Team
 
 
-class Team:
+class Communicator:
     """One window serves all layers of a model, and counts number their exchanges and dispatches."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        roster = roster_of(group)
-        self.rank, self.names, self.timeout = roster.rank, roster.names, live_timeout(group)
+    def __init__(self, team: Team) -> None:
+        self.rank, self.names, self.timeout, self._store = team.rank, team.names, team.timeout, team.store
         self.exchanges, self.dispatches = itertools.count(1), itertools.count(1)
         self.lock = threading.RLock()
         """Held for a whole dispatch, combine or backward pass: each is several calls, with no other between them."""
-        hosts = connect(roster) if takes_cpu_tensors(group) else None
+        hosts = connect(team) if team.device == "cpu" else None
+        self._key, self._on_spola = hosts.key if hosts else "", isinstance(team.group(), Group)
         self.connection = hosts.connection if hosts and len(hosts.members) == 1 else None
         """None unless all ranks share memory."""
-        leave = self.connection and partial(self.connection.leave, "it exited while an exchange was under way")
-        self.background = Background(leave or (lambda: None), self.lock)
-        self._store, self._on_spola = roster.store, isinstance(group, Group)
-        self._prefix = roster.tell(secrets.token_hex(16))[0] if hosts else ""
+        self.background = Background(self.lock)
+        if self.connection is not None:
+            record = CallRecord(self._key, self.names, self.connection.running_call, self.connection.leave)
+            leave = partial(self.connection.leave, "it exited while an exchange was under way")
+            self.background = Background(self.lock, leave, record.awaited)
 
     @cached_property
-    def twin(self) -> Any:
+    def background_group(self) -> Any:
         """A private group of the same ranks, for a background thread. Collective the first time, through the store.
 
         On the caller's group, that thread's calls would mix with the caller's in a different order on each rank.
         """
         assert self._store is not None
-        store = dist.PrefixStore(self._prefix, self._store)
+        store = dist.PrefixStore(self._key, self._store)
         if not self._on_spola:
             return dist.ProcessGroupGloo(store, self.rank, len(self.names), timedelta(seconds=self.timeout()))
-        twin = Group(roster_from_store(store, self.rank, self.names, self.timeout()))
-        weakref.finalize(self, twin.abort).atexit = False
-        return twin
+        group = Group(team_from_store(store, self.rank, self.names, self.timeout()))
+        weakref.finalize(self, group.abort).atexit = False
+        return group
 
 
-_TEAMS: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
+_communicators: weakref.WeakKeyDictionary[Team, Communicator] = weakref.WeakKeyDictionary()
 
 
-def team_of(group: dist.ProcessGroup | None) -> Team:
-    """Collective the first time. The team lasts as long as its group, so all ranks agree on when that is."""
-    if group is None:
-        return Team(None)
-    if group not in _TEAMS:
-        _TEAMS[group] = Team(group)
-    return _TEAMS[group]
+def communicator_of(team: Team) -> Communicator:
+    """Collective the first time. It lasts as long as the group, so all ranks agree on when that is."""
+    if team not in _communicators:
+        _communicators[team] = Communicator(team)
+    return _communicators[team]

@@ -9,7 +9,7 @@ from torch import Tensor
 from spola import _core
 from spola.exchange.placement import Placement
 from spola.exchange.transports import experts_of_rows
-from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.communicator import Communicator
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Kernels, native
 from spola.memory import pool
@@ -21,10 +21,10 @@ class FusedTransport:
     kernels: Kernels = native
     meets = True
 
-    def __init__(self, team: Team, connection: _core.Connection, placement: Placement) -> None:
-        self.team, self.placement, self._connection = team, placement, connection
-        copies, held = placement.copies(team.rank), placement.held[team.rank]
-        self.core = _core.Exchanger(connection, team.timeout, copies, held, placement.shared_experts)
+    def __init__(self, comm: Communicator, connection: _core.Connection, placement: Placement) -> None:
+        self.comm, self.placement, self._connection = comm, placement, connection
+        copies, held = placement.copies(comm.rank), placement.held[comm.rank]
+        self.core = _core.Exchanger(connection, comm.timeout, copies, held, placement.shared_experts)
         self.held = torch.tensor(held, dtype=torch.int64, device="cpu")
 
     def dispatch(
@@ -47,16 +47,16 @@ class FusedTransport:
         """It takes no calls with a capacity."""
 
     def refuse(self, complaint: str) -> NoReturn:
-        _core.refuse(self._connection, self.team.timeout(), complaint)
+        _core.refuse(self._connection, self.comm.timeout(), complaint)
 
 
 class FusedRoute:
     def __init__(self, transport: FusedTransport, plan: _core.Route, shape: tuple[int, int]) -> None:
         self.transport, self._core, self.plan, self.shape = transport, transport.core, plan, shape
-        self.size, self.flags, self.number = plan.rows, plan.flags, next(transport.team.dispatches)
+        self.size, self.flags, self.number = plan.rows, plan.flags, next(transport.comm.dispatches)
 
     def counts(self) -> Tensor:
-        counts = pool.empty((len(self.transport.placement.held[self.transport.team.rank]),), torch.int64)
+        counts = pool.empty((len(self.transport.placement.held[self.transport.comm.rank]),), torch.int64)
         self.plan.write_counts(counts.data_ptr())
         return counts
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spola.exchange.transports.all_to_all import Wire
-from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.communicator import Communicator
 from spola.group.team import NOTE_BYTES, check_same, read_note, write_note
 
 # A header is [flags, lateness, text..., sizes...]. All have one length, so that any two calls can meet.
@@ -37,8 +37,8 @@ class Met(NamedTuple):
 
 
 class Meetings:
-    def __init__(self, team: Team, wire: Wire, device: torch.device) -> None:
-        self._team, self._wire, self._device, self._ranks = team, wire, device, len(team.names)
+    def __init__(self, comm: Communicator, wire: Wire, device: torch.device) -> None:
+        self._comm, self._wire, self._device, self._ranks = comm, wire, device, len(comm.names)
         self.waited = np.zeros(self._ranks)
         self._last_wait_ns = 0
 
@@ -79,12 +79,12 @@ class Meetings:
 
     def _read(self, headers: NDArray[np.int64]) -> int:
         # However far the hosts' clocks are apart, no peer is charged more than this rank has waited.
-        came, flags = headers[self._team.rank, 1], 0
+        came, flags = headers[self._comm.rank, 1], 0
         self.waited += (headers[:, 1] - came).clip(0, max(0, time.time_ns() - came)) / 1e9
         calls = [read_note(words.tobytes()) for words in headers[:, 2:_FIXED]]
         for theirs, their_call in zip(headers[:, 0].tolist(), calls, strict=True):
             if theirs & _REFUSED:
                 raise ValueError(their_call)
             flags |= theirs
-        check_same(calls, self._team.names)
+        check_same(calls, self._comm.names)
         return flags

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from spola.exchange.placement import Placement
 from spola.exchange.transports import handshake
 from spola.exchange.transports.all_to_all import Wire
-from spola.exchange.transports.communicator import Team
+from spola.exchange.transports.communicator import Communicator
 from spola.exchange.transports.faults import Faults, bad_id
 from spola.exchange.transports.handshake import MOST_SIZES, Meetings, upload
 from spola.exchange.transports.routes import Crossing, LocalRoute, PackedRoute, take
@@ -28,22 +28,24 @@ _BAD = -2  # In place of any id that is out of range.
 
 class PackedTransport:
     @torch.inference_mode(False)  # Its tensors change in place, in calls of any mode.
-    def __init__(self, team: Team, wire: Wire, kernels: Kernels, placement: Placement, device: torch.device) -> None:
-        self.team, self.wire, self.kernels, self.placement, self.name = team, wire, kernels, placement, wire.name
+    def __init__(
+        self, comm: Communicator, wire: Wire, kernels: Kernels, placement: Placement, device: torch.device
+    ) -> None:
+        self.comm, self.wire, self.kernels, self.placement, self.name = comm, wire, kernels, placement, wire.name
         self._ranks, self._most_held = len(placement.held), max(map(len, placement.held))
         self._alone = self._ranks == 1
         self.meets = self._alone or handshake.reads_are_free(device)
-        self._meetings = Meetings(team, wire, device)
-        self._faults = Faults(team.names, placement.num_experts, device)
+        self._meetings = Meetings(comm, wire, device)
+        self._faults = Faults(comm.names, placement.num_experts, device)
 
         def table(values: object) -> Tensor:
             return upload(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
 
-        self.held = table(placement.held[team.rank])
+        self.held = table(placement.held[comm.rank])
         self._rows = torch.zeros_like(self.held)
         # A seat is a copy of an expert, numbered by rank and position. Those beyond all ranks are for an id that is too
         # high and, counting from the end as an index does, for _BAD and -1.
-        copies = [*placement.copies(team.rank), *[[(self._ranks, 0)]] * 2, [(-1, self._most_held - 1)]]
+        copies = [*placement.copies(comm.rank), *[[(self._ranks, 0)]] * 2, [(-1, self._most_held - 1)]]
         self._seats = table([rank * self._most_held + position for places in copies for rank, position in places])
         self._copies = table([len(places) for places in copies])
         self._first_copy = self._copies.cumsum(0) - self._copies
@@ -107,7 +109,7 @@ class PackedTransport:
 
         met = self._meetings.hold(call, flags, torch.column_stack(sizes))
         (sent, tokens_sent), (received, tokens_received, wrong) = met.sent.T[:2].tolist(), met.received.T[:3].tolist()
-        if wrong[self.team.rank]:
+        if wrong[self.comm.rank]:
             self.refuse(self._complaint(ids))
         elif any(wrong):
             self._meetings.hold(call)  # To hear the complaint.
@@ -177,8 +179,8 @@ class PackedTransport:
     def _departures(self, seats: Tensor, leaving: Tensor) -> Tensor:
         """For each slot that leaves, its expert's position (-1 in a spare place), this rank, its token and its slot."""
         positions, width = take(seats.flatten() % self._most_held, leaving, -1), max(seats.shape[1], 1)
-        return torch.stack([positions, torch.full_like(leaving, self.team.rank), leaving // width, leaving % width], 1)
+        return torch.stack([positions, torch.full_like(leaving, self.comm.rank), leaving // width, leaving % width], 1)
 
     def _complaint(self, ids: Tensor) -> str:
         asked, experts = self._asked(ids), self.placement.num_experts
-        return bad_id(int(asked[(asked < -1) | (asked >= experts)][0]), self.team.names[self.team.rank], experts)
+        return bad_id(int(asked[(asked < -1) | (asked >= experts)][0]), self.comm.names[self.comm.rank], experts)

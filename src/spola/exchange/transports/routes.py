@@ -34,7 +34,7 @@ class SortedRoute(ABC):
     """With a capacity: whether any rank had a fault."""
 
     def __post_init__(self) -> None:
-        self.number = next(self.transport.team.dispatches)
+        self.number = next(self.transport.comm.dispatches)
         self._sources = self.rows.sources[: self.size]
 
     def counts(self) -> Tensor:

@@ -36,7 +36,7 @@ def add_token_rows(model: Any, ids: Sequence[int], saved_vocabulary: int) -> Non
     elif ids[-1] >= saved_vocabulary:  # The head has an adapter, which trains its spare rows along with all others.
         raise ValueError(
             "The head gains rows for the tokenizer's added tokens, and PEFT cannot load those beside an adapter on it. "
-            "Leave the head out of --lora-targets."
+            "Give the head no adapter."
         )
 
 

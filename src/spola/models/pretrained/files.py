@@ -18,7 +18,7 @@ LARGEST_BYTE_VOCABULARY = 512
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def read_config(name: str, label: str = "--model") -> PreTrainedConfig:
+def read_config(name: str, label: str) -> PreTrainedConfig:
     """The config of a causal language model. Messages call `name` by `label`."""
     if not Path(name, "config.json").is_file() and (Path(name).exists() or name.startswith(("/", "."))):
         raise ValueError(f"{label} is {name}, but that is no folder with a config.json. Give one, or a Hub id.")

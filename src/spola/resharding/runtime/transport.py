@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from spola.group.errors import PeerError
-from spola.group.team import takes_cpu_tensors
+from spola.group.team import team_of
 from spola.memory import pool
 from spola.memory.checks import is_dense
 
@@ -38,7 +38,7 @@ def _backends(config: str) -> dict[str, str]:
 
 def usual_device(group: dist.ProcessGroup | None) -> torch.device:
     """Where a rank that has no tensor to go by expects its peers."""
-    return torch.device("cpu" if takes_cpu_tensors(group) else "cuda")
+    return torch.device(team_of(group).device)
 
 
 @dataclass

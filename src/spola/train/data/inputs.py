@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from spola.arguments import template_arguments
 from spola.data import Corpus, Examples, Mixture, byte_tokenizer, load_samples, standard_library
 from spola.data.corpus.notes import BadRecordsError
 from spola.data.text.tokenising import NoTokenizerError
 from spola.models.pretrained.files import weights_fingerprint
-from spola.template_arguments import template_arguments
 from spola.train.model.build import hub_commits, model_config, model_tokenizer, reads_bytes
 from spola.train.model.vocabulary import new_tokens
 from spola.train.settings import Settings

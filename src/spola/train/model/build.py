@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from spola.arguments import flag
 from spola.kernels.grouped.linear import widen_linear
 from spola.models.lora.token_rows import add_token_rows
 from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
@@ -21,7 +22,7 @@ from spola.parallel.weights.loading import load_model, meta_model, new_model
 from spola.train.model.lora import add_adapters, outline_adapters
 from spola.train.model.vocabulary import new_tokens, original_tokenizer
 from spola.train.recipe import recipe_of
-from spola.train.settings import Settings, flag
+from spola.train.settings import Settings
 from spola.train.step.routing import BIASES
 
 _BUILT_IN_MODEL: dict[str, Any] = {
@@ -114,7 +115,7 @@ def model_config(name: str | None) -> PreTrainedConfig:
     if name is None:
         config = AutoConfig.for_model("qwen3_moe", **_BUILT_IN_MODEL)
         return config
-    return read_config(name)
+    return read_config(name, "--model")
 
 
 def model_tokenizer(settings: Settings) -> PreTrainedTokenizerBase | None:

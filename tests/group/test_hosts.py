@@ -8,12 +8,12 @@ import torch.distributed as dist
 import spola
 from spola import _core
 from spola.group import hosts
-from spola.group.team import roster_of
+from spola.group.team import team_of
 
 
 @pytest.mark.ranks("abac")
 def test_ranks_are_parted_by_host():
-    assert hosts.connect(roster_of(dist.group.WORLD)).members == [[0, 2], [1], [3]]
+    assert hosts.connect(team_of(dist.group.WORLD)).members == [[0, 2], [1], [3]]
 
 
 @pytest.mark.ranks(2)
@@ -36,7 +36,7 @@ def test_rank_without_an_ability_falls_back_to_the_network_and_says_so_once(miss
         warnings.simplefilter("default")
         if dist.get_rank() == 1:
             patch.setattr(hosts, missing, refuse)
-        assert hosts.connect(roster_of(dist.group.WORLD)).members == [[0, 2], [1]]
+        assert hosts.connect(team_of(dist.group.WORLD)).members == [[0, 2], [1]]
         with spola.Window(3) as window:
             window.transfer((peer, torch.tensor(dist.get_rank() + 1).byte(), dist.get_rank()) for peer in range(3))
     assert window.memory.tolist() == [1, 2, 3]
