@@ -133,7 +133,7 @@ def test_a_bad_record_names_its_file_and_line(tmp_path, message):
         ([GOOD], "line 1 is a conversation, but the model has no chat template"),
         ([{"prompt": "a"}], "line 1: there is no column 'text', 'messages', 'prompt' with 'completion'"),
         ([{"prompt": "a", "completion": "b"}, {"prompt": "a"}], "line 2: there is no column 'completion'"),
-        ([{"prompt": "a" * 9, "completion": "b"}], "has an answer within its first 8 tokens. Raise --seq-len"),
+        ([{"prompt": "a" * 9, "completion": "b"}], "has an answer within its first 8 tokens. Raise seq_len"),
         ([{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}], "line 1: 'labels' does not match 'input_ids'"),
         ([{"input_ids": [1, -2]}], "line 1: 'input_ids' holds -2"),
     ],
@@ -146,7 +146,7 @@ def test_unusable_data_says_why(tmp_path, records, message):
 def test_documents_and_examples_do_not_share_a_corpus(tmp_path):
     write_records(tmp_path / "a.jsonl", [GOOD])
     (tmp_path / "b.txt").write_text("text")
-    with pytest.raises(ValueError, match=r"a\.jsonl, line 1 is an example .*b\.txt is a document.*--weights"):
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 1 is an example .*b\.txt is a document.* with weights"):
         load_samples(tmp_path, chat_tokenizer(), 8)
 
 
@@ -171,5 +171,5 @@ def test_a_bad_token_file_is_named(tmp_path):
     for name, message in (cases | {"cut.npy": "cut short"}).items():
         with pytest.raises(ValueError, match=f"{name} .*{message}"):
             load_corpus(tmp_path / name, byte_tokenizer(), 1, token_type="uint32")
-    with pytest.raises(ValueError, match="Give --token-type"):
+    with pytest.raises(ValueError, match="Give token_type"):
         load_corpus(tmp_path / "odd.bin", byte_tokenizer(), 1)

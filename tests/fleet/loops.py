@@ -112,8 +112,9 @@ def parallel_step(model, optimizer, tokens, labels, merge=1):
 
 
 def assert_same(model, plain, gradients=True, tolerance=1e-4):
-    assert [name for name, _ in model.named_parameters()] == [name for name, _ in plain.named_parameters()]
-    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+    assert dict(model.named_parameters()).keys() == dict(plain.named_parameters()).keys()
+    for name, ours in model.named_parameters():
+        theirs = plain.get_parameter(name)
         torch.testing.assert_close(*own_part(ours, theirs), atol=tolerance / 10, rtol=0, msg=f"{name}: {{}}".format)
         if gradients and theirs.grad is None:
             assert ours.grad is None, name

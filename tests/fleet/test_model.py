@@ -14,9 +14,8 @@ import spola
 from spola import fleet
 from spola.parallel.apply import sharding
 from spola.parallel.degrees import Degrees
-from spola.parallel.experts import exchange_of
 from spola.parallel.plan.tensor_plan import tensor_styles
-from spola.parallel.weights import loading
+from spola.parallel.weights import pretrained
 from tests.fleet.loops import assert_same, batch, build, distribute, held, share, start, summed_loss
 from tests.parallel.models import tiny_config
 
@@ -70,7 +69,7 @@ def test_under_tensor_parallelism_each_tokens_experts_run_once():
     start(mp=2, ep=2)
     _, model = distribute("moe")
     model(share(*batch(0, 6))[0])
-    rows = exchange_of(model.blocks[0].moe.experts).stats().rows.sum()
+    rows = model.blocks[0].moe.experts.expert_layer.exchange.stats().rows.sum()
     dist.all_reduce(rows)
     assert rows == 6 * 4 * 2
 
@@ -122,7 +121,7 @@ def test_a_plan_or_degree_that_does_not_fit_the_model_is_refused(kind, plan, mes
 def test_degrees_that_do_not_fit_are_refused_before_any_weights_are_read(tmp_path):
     tiny_config().save_pretrained(tmp_path / str(dist.get_rank()))
     start(mp=4)
-    with mock.patch.object(loading, "weight_files") as fetch, pytest.raises(ValueError, match=r"heads .* use 1, 2"):
+    with mock.patch.object(pretrained, "weight_files") as fetch, pytest.raises(ValueError, match=r"heads .* use 1, 2"):
         fleet.load_model(tmp_path / str(dist.get_rank()))
     assert not fetch.called
     with pytest.raises(ValueError, match="Linear has no tensor plan"):

@@ -170,14 +170,14 @@ def test_fields_without_effect_give_one_warning_in_all():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fleet.init(is_collective=True, strategy=strategy)
-        fleet.collective.state().follow()
+        fleet.state.state().follow()
     assert len(caught) == (dist.get_rank() == 0)
     assert all(str(one.message).endswith(": nccl_comm_num, gradient_merge_configs.k_steps.") for one in caught)
 
 
 @pytest.mark.ranks(2, backend="spola")
 def test_ranks_with_different_strategies_all_raise():
-    with pytest.raises(ValueError, match=r"the default strategy.*expert=2"):
+    with pytest.raises(ValueError, match=r"expert: 1 on rank 0, 2 on rank 1"):
         fleet.init(is_collective=True, strategy=strategy_with(hybrid_configs={"ep_degree": 1 + dist.get_rank()}))
 
 

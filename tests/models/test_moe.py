@@ -7,9 +7,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import spola
-from spola.parallel.experts import distribute_experts
-from spola.parallel.mesh import make_mesh
-from tests.parallel.models import own_part
+from spola.parallel.weights.given import Given
+from tests.parallel.models import own_part, spread
 
 
 def new_layer(top_k=2, shared_experts=2):
@@ -67,7 +66,7 @@ def test_spread_layer_equals_one_process(same_tokens):
     whole, layer = new_layer(), new_layer()
     x = torch.randn(4, 6, dtype=torch.float64, requires_grad=True)
     expected = token_by_token(whole, x)
-    distribute_experts(layer, make_mesh())  # The last rank gets no experts, and no tokens.
+    spread(Given(layer))  # The last rank gets no experts, and no tokens.
     mine = slice(None) if same_tokens else slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
     if same_tokens:
         layer.experts.forward.tensor_group = dist.group.WORLD
@@ -117,7 +116,7 @@ def test_balance_loss_under_checkpoints_has_its_gradient_or_says_why_not():
 @pytest.mark.ranks(2)
 def test_compiled_layer_equals_the_eager_one():
     layer = new_layer()
-    distribute_experts(layer, make_mesh())
+    spread(Given(layer))
     compiled = torch.compile(layer, backend="aot_eager")
     x = torch.randn(2, 2, 5, 6, dtype=torch.float64)[dist.get_rank()].requires_grad_()
     expected = gradients(layer, x, layer(x) + layer.balance_loss)

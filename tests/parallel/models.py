@@ -3,8 +3,13 @@
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
 
-from spola.parallel.mesh import Mesh, make_mesh
-from spola.parallel.weights import loading
+from spola.group.team import team_of
+from spola.models.expert_layer import expert_layers
+from spola.parallel.build import load
+from spola.parallel.mesh import Mesh, mesh_of
+from spola.parallel.recipe import Recipe
+from spola.parallel.weights.initialise import Drawn
+from spola.parallel.weights.pretrained import Pretrained
 
 _COMMON = {
     "vocab_size": 256,
@@ -47,13 +52,21 @@ def tiny_config(architecture="qwen3_moe", **changes):
     return AutoConfig.for_model(architecture, **{**_COMMON, **ARCHITECTURES[architecture], **changes})
 
 
-def drawn(config, seed=0, *, whole=False, expert_parallel=None):
-    """A new model whose experts are spread over the ranks, or that this process has `whole`."""
-    return loading.new_model(config, Mesh() if whole else make_mesh(expert_parallel), seed=seed)
+def spread(source, *, whole=False, expert_parallel=None):
+    """A model whose experts are spread over the ranks, or that this process has `whole`, with its own forward."""
+    recipe = Recipe(expert=expert_parallel)
+    model = load(source, recipe, Mesh() if whole else mesh_of(recipe.degrees(team_of().size)))
+    for layer in expert_layers(model).values() if whole else ():
+        layer.exchange = None
+    return model
 
 
-def loaded(folder, config, *, whole=False, expert_parallel=None):
-    return loading.load_model(str(folder), config, Mesh() if whole else make_mesh(expert_parallel))
+def drawn(config, seed=0, **layout):
+    return spread(Drawn(config, seed), **layout)
+
+
+def loaded(folder, config, **layout):
+    return spread(Pretrained(str(folder), config), **layout)
 
 
 def own_part(tensor, whole):

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 import spola
 from spola.compat.dtensor import local
-from spola.parallel.experts import local_experts
+from tests.fleet.jobs import launched
 from tests.parallel.models import drawn, own_part, tiny_config
 
 FIRST, SECOND = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"
@@ -25,7 +25,7 @@ def test_outputs_stay_the_same_wherever_the_experts_move(architecture):
     for placement in (balanced, [[4], [], [0, 1, 2, 3, 4], [2, 0]], {SECOND: balanced[FIRST]}):
         spola.place_experts(model, placement)
         held = (placement[SECOND] if isinstance(placement, dict) else placement)[rank]
-        assert local_experts(model.get_submodule(SECOND)) == sorted(held)
+        assert model.get_submodule(SECOND).expert_layer.held == sorted(held)
         assert {len(weight) for weight in model.get_submodule(SECOND).parameters()} == {len(held)}
         torch.testing.assert_close(model(TOKENS[rank]).logits, expected.logits.chunk(4)[rank])
 
@@ -65,3 +65,19 @@ def test_bad_placement_is_refused_on_every_rank_and_moves_nothing():
         assert len(local(model.state_dict()[f"{FIRST}.down_proj"])) == 3 - rank
     with pytest.raises(ValueError, match="Linear has no experts"):
         spola.place_experts(torch.nn.Linear(1, 1), good)
+
+
+def test_a_world_of_one_counts_its_loads_and_moves_its_experts():
+    torch.manual_seed(0)
+    layer, x = spola.MoE(4, 8, num_experts=3, top_k=2), torch.randn(9, 4)
+    expected, chosen = layer(x), layer.router(x).topk(2).indices
+    with launched({}):
+        spola.fleet.init(is_collective=True)
+        spola.fleet.distributed_model(layer).eval()(x)
+        assert not dist.is_initialized()
+        assert torch.equal(spola.expert_loads(layer)["experts"], chosen.flatten().bincount())
+        for placement in (spola.balance([1, 2, 3], ranks=1), None):
+            spola.place_experts(layer, placement)
+            torch.testing.assert_close(layer(x), expected)
+        layer.train()(x).sum().backward()
+        assert layer.experts.down_proj.grad.any()

@@ -55,7 +55,7 @@ def test_sigkill_at_any_moment_loses_only_the_steps_since_the_last_checkpoint(in
 @pytest.mark.long
 def test_a_full_disk_on_one_rank_stops_the_run_and_spoils_nothing(runs, unbroken, before_step, rank):
     def fill_disk(trainer):
-        if trainer.mesh.rank == rank:
+        if trainer.mesh.data_rank == rank:
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
     runs.train(stop_after=2)
@@ -107,7 +107,7 @@ def test_a_second_live_run_on_the_same_folder_is_refused(runs, unbroken, before_
 
 def test_nothing_is_saved_after_a_peer_has_died(runs, before_step):
     def die(trainer):
-        os.kill(os.getpid(), signal.SIGKILL if trainer.mesh.rank == 1 else signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL if trainer.mesh.data_rank == 1 else signal.SIGTERM)
 
     before_step(3, die)
     with pytest.raises(SystemExit, match="Rank 1 was killed by SIGKILL"):
@@ -119,9 +119,9 @@ def test_nothing_is_saved_after_a_peer_has_died(runs, before_step):
 def test_a_step_that_is_not_finite_stops_the_run_unsaved_and_names_its_samples(runs, unbroken, before_step, what):
     def spoil(trainer):
         weight = trainer.model.model.layers[0].mlp.gate.weight
-        if trainer.mesh.rank == 1 and what == "loss":
+        if trainer.mesh.data_rank == 1 and what == "loss":
             weight.data.fill_(float("nan"))
-        elif trainer.mesh.rank == 1:
+        elif trainer.mesh.data_rank == 1:
             weight.register_hook(lambda gradient: gradient / 0)
 
     before_step(3, spoil)
@@ -145,7 +145,7 @@ def test_a_late_rank_is_named_early_and_ends_the_run_at_the_timeout(
         for group in {dist.group.WORLD, trainer.mesh.data, *trainer.mesh.experts.get_all_groups()}:
             assert group.timeout == 100
             group.set_timeout(timedelta(seconds=3))  # Starting may take longer than that on a busy machine.
-        if trainer.mesh.rank == 1:
+        if trainer.mesh.data_rank == 1:
             stall()
 
     monkeypatch.setattr("spola.launch.local.NOTICE_SECONDS", 1)
@@ -188,7 +188,7 @@ def under_torchrun(words, folder, restarts):
 @pytest.mark.long
 def test_under_torchrun_a_job_that_loses_a_rank_goes_on_by_itself(runs, unbroken, before_step, tmp_path, capfd):
     def die_once(trainer):
-        if trainer.mesh.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        if trainer.mesh.data_rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
 
     before_step(6, die_once)

@@ -1,6 +1,8 @@
 """The layout's flags, `--dry-run` and `spola check`."""
 
 import json
+import os
+import signal
 from dataclasses import replace
 from unittest import mock
 
@@ -11,11 +13,15 @@ from transformers import AutoConfig
 
 import spola.train.check  # noqa: F401  (imported once, before any fork)
 from spola.backend.group import Group
+from spola.checkpoint.manifest import read_manifest
 from spola.cli import main
+from spola.cli.parsing import parse
+from spola.cli.run_options import settings_of
 from spola.compat.dtensor import values
 from spola.data import Batch
 from spola.parallel.recipe import Recipe
 from spola.parallel.step import gradients
+from spola.storage import Folder
 from spola.train.dry_run import forecast
 from spola.train.recipe import recipe_of
 from spola.train.settings import Settings
@@ -48,13 +54,40 @@ def test_a_run_goes_on_across_all_layouts_with_the_steps_of_one_rank(inputs, tmp
     torch.testing.assert_close(moved.weights(), alone.weights(), rtol=0, atol=2e-4)
 
 
-def test_flags_win_over_the_strategy(tmp_path):
-    (tmp_path / "strategy").write_text(STRATEGY + "amp: true amp_configs { use_pure_bf16: true }")
-    settings = Settings(strategy=str(tmp_path / "strategy"))
-    recipe = Recipe(1, 2, 2, 2, sharding_stage=1, recompute=(), amp="bfloat16", merge_steps=2)
-    assert recipe_of(settings) == recipe
-    assert recipe_of(replace(settings, tensor_parallel=1)) == replace(recipe, data=None, tensor=1)
+def test_flags_win_over_the_config_file_and_that_over_the_strategy(tmp_path):
+    def recipe(*flags):
+        return settings_of(parse(["train", "--strategy", str(tmp_path / "strategy"), *flags])[1])[1]
+
+    more = "amp: true amp_configs { use_pure_bf16: true } recompute_configs { checkpoints: 'mlp' }"
+    (tmp_path / "strategy").write_text(STRATEGY + more)
+    (tmp_path / "config").write_text("dtype = 'float32'\nrecompute = false")
+    stated, config = Recipe(1, 2, 2, 2, 1, ("mlp",), "bfloat16", merge_steps=2), f"--config={tmp_path / 'config'}"
+    assert recipe() == stated
+    assert recipe("--tensor-parallel", "1") == replace(stated, data=None, tensor=1)
+    assert recipe("--dtype", "float32") == replace(stated, amp=None)
+    assert recipe("--no-recompute") == replace(stated, recompute=None)
+    assert recipe("--recompute") == replace(stated, recompute=())
+    assert recipe(config) == replace(stated, amp=None, recompute=None)
+    assert recipe(config, "--dtype", "float16", "--recompute") == replace(stated, amp="float16", recompute=())
     assert recipe_of(Settings(sharding=2)) == Recipe(sharding=2, sharding_stage=3)
+
+
+def test_a_strategy_is_read_once_so_it_may_come_through_a_pipe(runs):
+    reader, writer = os.pipe()
+    os.write(writer, b"amp: true amp_configs { use_pure_bf16: true }")
+    os.close(writer)
+    runs.train(strategy=f"/dev/fd/{reader}", steps=1, ranks=1)
+    os.close(reader)
+    assert read_manifest(Folder(runs.out / "checkpoints/step-00000001"))["state"]["settings"]["dtype"] == "bfloat16"
+
+
+@pytest.mark.ranks(2, backend="spola")
+def test_a_step_has_three_small_all_reduces_of_which_one_carries_a_signal():
+    trainer, batch = make_trainer(), Batch.of(torch.arange(8).view(2, 4))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        assert trainer.step(batch, 0.1, {signal.SIGTERM} if dist.get_rank() else ()).signal == signal.SIGTERM
+    assert [call.args[0].numel() < 100 for call in all_reduce.call_args_list] == [True, False, True, True]
+    assert trainer.step(batch, 0.1).signal == 0
 
 
 @pytest.mark.parametrize(
@@ -123,7 +156,9 @@ def test_a_dry_run_foretells_what_each_rank_holds(inputs):
     for flags in ({"sharding": 2, "tensor_parallel": 2, "expert_parallel": 2}, {"sharding": 4, "lora": 2}):
         trainer = make_trainer(model=str(inputs / "plain"), **flags)
         trainer.step(Batch.of(torch.arange(8).view(2, 4)), 0.1)
-        (load,) = (load for ranks, load in forecast(trainer.settings, 4).loads if dist.get_rank() in ranks)
+        (load,) = (
+            load for ranks, load in forecast(trainer.settings, trainer.recipe, 4).loads if dist.get_rank() in ranks
+        )
         parameters = list(trainer.model.parameters())
         moments = [state[name] for state in trainer.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
         assert load.parameters == sum(values(parameter).numel() for parameter in parameters)
@@ -151,8 +186,10 @@ def test_a_dry_run_foretells_the_bytes_that_a_step_sends(inputs):
         mesh = trainer.mesh
         sent.clear()
         with mock.patch.multiple(Group, **{name: counted(name, share) for name, share in shares.items()}):
-            trainer.step(Batch.of(torch.arange(512).view(8, 64).chunk(mesh.size)[mesh.rank] % 256), 0.1)
-        (load,) = (load for ranks, load in forecast(trainer.settings, 2).loads if dist.get_rank() in ranks)
+            trainer.step(Batch.of(torch.arange(512).view(8, 64).chunk(mesh.data_size)[mesh.data_rank] % 256), 0.1)
+        (load,) = (
+            load for ranks, load in forecast(trainer.settings, trainer.recipe, 2).loads if dist.get_rank() in ranks
+        )
         foretold, total = sum(load.sent.values()), sum(sent)
         assert foretold == pytest.approx(total, rel=0.03), (flags, foretold, total)
 

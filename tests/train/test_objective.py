@@ -8,7 +8,6 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from spola.data import Batch
-from spola.parallel.experts import exchange_of
 from spola.train.step.evaluate import require_examples_apart
 from tests.parallel.models import _COMMON, ARCHITECTURES, drawn, own_part, tiny_config
 from tests.train.trainers import make_trainer
@@ -83,9 +82,7 @@ def test_a_packed_batch_gives_the_loss_and_gradients_of_its_examples_one_by_one(
         expected["imbalance"] = (counts.amax(1) / counts.double().mean(1)).max()
         assert figures == pytest.approx({name: torch.as_tensor(x).item() for name, x in expected.items()}, rel=1e-5)
         assert_same_gradients(trainer, plain)
-        rows = torch.stack(
-            [exchange.stats().rows for exchange in filter(None, map(exchange_of, trainer.model.modules()))]
-        )
+        rows = torch.stack([exchange.stats().rows for exchange in trainer.exchanges])
         dist.all_reduce(rows)
         assert rows.tolist() == trainer.objective.counts.tolist() == counts.tolist(), "padding visits no expert"
     require_examples_apart(trainer)

@@ -34,7 +34,7 @@ def assert_step_is_plain(config, samples, micro_batches, seq_len=9, **layout):
     for micro_batch in micro_batches:
         trainer = make_trainer(config, optimizer="sgd", clip=CLIP, micro_batch=micro_batch, **layout)
         mesh = trainer.mesh
-        share = [whole.tensor_split(mesh.size)[mesh.rank] for whole in (tokens, labels)]
+        share = [whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in (tokens, labels)]
         trainer.step(Batch.of(*share), 0.0)  # Nothing of this step's gradients may be left in the next.
         result = trainer.step(Batch.of(*share), LR)
         assert (result.loss, result.balance_loss, result.grad_norm) == pytest.approx(figures, rel=1e-5)

@@ -15,12 +15,10 @@ from peft import LoraConfig, get_peft_model
 
 from spola.data.batch import IGNORED, Batch
 from spola.launch import launch
-from spola.models.expert_layer import holds_experts
+from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import read_config
-from spola.parallel.mesh import make_mesh
-from spola.train.model.build import build_model
 from spola.train.settings import Settings
-from spola.train.step.trainer import Trainer
+from spola.train.step.trainer import make_trainer
 
 _LR = 2e-4
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # Of the first loss, which no adapter has changed yet.
@@ -53,9 +51,9 @@ class _Turn(NamedTuple):
 
 
 def _spola(workload: Workload, dtype: Literal["float32", "bfloat16"]) -> Step:
-    mesh, settings = make_mesh(), Settings(model=workload.model, lora=workload.lora, dtype=dtype, balance="none")
-    trainer = Trainer(build_model(settings, read_config(workload.model, "--model"), mesh), mesh, settings)
-    share = Batch(*(whole.tensor_split(mesh.size)[mesh.rank] for whole in vars(workload.batch()).values()))
+    settings = Settings(model=workload.model, lora=workload.lora, dtype=dtype, balance="none")
+    mesh = (trainer := make_trainer(settings, read_config(workload.model, "--model"))).mesh
+    share = Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(workload.batch()).values()))
     trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
     return lambda: (trainer.step(share, _LR).loss, trained)
 
@@ -64,8 +62,8 @@ def _peft(workload: Workload, dtype: Literal["float32", "bfloat16"]) -> Step:
     base: Any = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=getattr(torch, dtype))
     linears, experts = [], []
     for name, module in base.named_modules():
-        if holds_experts(module):
-            experts += [f"{name}.{leaf}" for leaf, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
+        if layer := expert_layer(module):
+            experts += [f"{name}.{leaf}" for leaf in layer.projections]
         elif type(module).__name__.endswith("Attention"):
             linears += [f"{name}.{leaf}" for leaf, child in module.named_children() if type(child) is torch.nn.Linear]
     config = LoraConfig(

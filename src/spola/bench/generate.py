@@ -19,8 +19,8 @@ from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import Source
 from spola.launch import Devices, launch
-from spola.models.expert_layer import holds_experts
-from spola.parallel.weights.loading import meta_model
+from spola.models.expert_layer import expert_layer
+from spola.models.pretrained.files import meta_model
 
 _WARM_UP_TOKENS = 48  # Enough to reach nearly every expert, whose pages are read on first use.
 _LIMIT = "memory bandwidth"
@@ -49,7 +49,7 @@ class Workload:
         config, elements = model.config.get_text_config(), 0.0
         for module in model.modules():
             for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):
-                elements += weight.numel() * (config.num_experts_per_tok / len(weight) if holds_experts(module) else 1)
+                elements += weight.numel() * (config.num_experts_per_tok / len(weight) if expert_layer(module) else 1)
         return elements * int(getattr(torch, self.dtype).itemsize)
 
 

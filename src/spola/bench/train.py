@@ -19,10 +19,12 @@ from spola.compat.dtensor import local
 from spola.compat.tensors import multiply_each
 from spola.data import Batch
 from spola.launch import Devices, launch
-from spola.parallel.mesh import Mesh, make_mesh
-from spola.parallel.weights.loading import load_model, new_model
+from spola.parallel.build import load
+from spola.parallel.mesh import Mesh
+from spola.parallel.recipe import Recipe
+from spola.parallel.weights.initialise import Drawn
 from spola.train.settings import Settings
-from spola.train.step.trainer import Trainer
+from spola.train.step.trainer import make_trainer
 
 _LR = 1e-4
 _WARM_UP_STEPS = 2
@@ -66,8 +68,7 @@ class Workload:
 
 
 def _spola(workload: Workload, folder: str) -> Callable[[], float]:
-    mesh, tokens = make_mesh(None, workload.device), workload.share()
-    trainer = Trainer(load_model(folder, workload.config(), mesh), mesh, Settings())
+    trainer, tokens = make_trainer(Settings(model=folder, device=workload.device), workload.config()), workload.share()
     return lambda: trainer.step(Batch.of(tokens), _LR).loss
 
 
@@ -150,7 +151,7 @@ def measure(workload: Workload, *, ranks: int, rounds: int, steps: int) -> list[
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     losses = {}
     with tempfile.TemporaryDirectory() as folder:
-        new_model(workload.config(), Mesh(), seed=0).save_pretrained(folder)
+        load(Drawn(workload.config(), 0), Recipe(), Mesh()).save_pretrained(folder)  # type: ignore[operator]
         for _ in range(rounds):
             for name, (prepare, size, backend) in contenders.items():
                 turn = partial(_turn, partial(prepare, workload, folder), steps)

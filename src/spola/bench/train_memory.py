@@ -1,11 +1,13 @@
 """Measures a rank's memory, and the time of a step, in each of Spola's layouts."""
 
+import dataclasses
 import statistics
 import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
 from spola.bench.train import Workload
@@ -13,11 +15,8 @@ from spola.compat.dtensor import values
 from spola.compat.tensors import TorchDispatchMode, tree_leaves
 from spola.data import Batch
 from spola.launch import Devices, launch
-from spola.parallel.mesh import mesh_of, world_size
-from spola.parallel.weights.loading import new_model
-from spola.train.recipe import recipe_of
 from spola.train.settings import Settings
-from spola.train.step.trainer import Trainer
+from spola.train.step.trainer import make_trainer
 
 _MIB = 1 << 20
 
@@ -32,9 +31,9 @@ def measure_memory(workload: Workload, devices: Devices, *, steps: int) -> list[
 def _layouts(workload: Workload, steps: int) -> list[dict[str, object]]:
     layouts = {
         "data": Settings(expert_parallel=1),
-        "data + sharding": Settings(expert_parallel=1, sharding=world_size()),
+        "data + sharding": Settings(expert_parallel=1, sharding=dist.get_world_size()),
         "experts": Settings(),
-        "experts + sharding": Settings(sharding=world_size()),
+        "experts + sharding": Settings(sharding=dist.get_world_size()),
         "experts + recompute": Settings(recompute=True),
     }
     return [{"layout": name, **measure_layout(workload, settings, steps)} for name, settings in layouts.items()]
@@ -42,8 +41,7 @@ def _layouts(workload: Workload, steps: int) -> list[dict[str, object]]:
 
 def measure_layout(workload: Workload, settings: Settings, steps: int) -> dict[str, float]:
     """`activations_mib` is the peak, over forward and backward, of all tensors that are not the model's state."""
-    mesh = mesh_of(recipe_of(settings).degrees(world_size()), workload.device)
-    trainer = Trainer(new_model(workload.config(), mesh, seed=0), mesh, settings)
+    trainer = make_trainer(dataclasses.replace(settings, device=workload.device), workload.config())
     batch, seconds = Batch.of(workload.share()), []
     for _ in range(1 + steps):
         start = time.perf_counter()

@@ -11,46 +11,67 @@ import torch
 from spola.checkpoint.base_model import name_base
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
+from spola.models.lora.adapters import Described, by_expert, flattened
 from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
 from spola.storage import Folder, PathLike
 
 ALPHA = "lora_alpha"
-"""The model's buffer that holds LoRA's alpha, and so says that there are adapters."""
+"""In checkpoints whose manifest has no `lora`, the model's buffer that says that there are adapters."""
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_FACTOR = re.compile(r"(?P<linear>.+)\.lora_[AB]\.default\.weight|(?P<experts>.+)_lora_[AB]")
+
+_PEFT_MODEL = "base_model.model."
+_FACTOR_A = re.compile(r"(?P<linear>.+)\.lora_A\.default\.weight|(?P<experts>.+)_lora_A")
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix(_PEFT_MODEL).replace(".base_layer", "")
+
+
+def _by_their_names(reader: Reader) -> Iterator[Described]:
+    saved = reader.manifest["model"]
+    alpha = float(reader.read(saved[ALPHA]["$tensor"]))
+    for a in filter(None, map(_FACTOR_A.fullmatch, saved)):
+        weight, r = a["experts"] or f"{a['linear']}.weight", reader.shape(saved[a[0]]["$tensor"])[-2]
+        b = "lora_B".join(a[0].rsplit("lora_A", 1))
+        yield Described(weight=weight, A=a[0], B=b, r=r, alpha=alpha, is_parameter=bool(a["experts"]))
 
 
 class Adapters:
-    """`factors` has the keys of A and B for each adapted weight, and `tokens` those of the ids and their rows.
+    """`adapted` has each adapter in the order of the weights, and `tokens` the keys of trained rows and their ids.
 
-    `plain` is the manifest's model without either.
+    `plain` is the manifest's model without either, and `others` names what was trained besides.
     """
 
     def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.factors: dict[str, list[str]] = defaultdict(list)
+        self._reader, self._saved = reader, reader.manifest["model"]
+        self.plain: dict[str, Any] = self._saved
         self.tokens: dict[str, dict[str, str]] = defaultdict(dict)
-        self.plain: dict[str, Any] = reader.manifest["model"]
-        if ALPHA in self.plain:
-            saved, self.plain = dict(self.plain), {}
-            self.alpha = float(reader.read(saved.pop(ALPHA)["$tensor"]))
-            for name, value in saved.items():  # In the model's order, which has A before B.
+        lora = reader.manifest.get("lora") or {"adapters": list(_by_their_names(reader)) if ALPHA in self.plain else []}
+        self.adapted: list[Described] = [one | {"weight": _plain(one["weight"])} for one in lora["adapters"]]
+        self.others = [name for name in lora.get("others", ()) if not name.endswith(TOKEN_ROWS)]
+        if self.adapted:
+            factors, self.plain = {ALPHA, *(name for one in self.adapted for name in (one["A"], one["B"]))}, {}
+            for name, value in self._saved.items():
                 owner, _, leaf = name.rpartition(".")
                 if leaf in (TOKEN_ROWS, TOKEN_IDS):
                     self.tokens[f"{owner}.weight"][leaf] = value["$tensor"]
-                elif factor := _FACTOR.fullmatch(name):
-                    self.factors[factor["experts"] or f"{factor['linear']}.weight"].append(value["$tensor"])
-                else:
-                    self.plain[name.replace(".base_layer.", ".")] = value
+                elif name not in factors:
+                    self.plain[_plain(name)] = value
+            order = {name: place for place, name in enumerate(self.plain)}
+            self.adapted.sort(key=lambda one: order[one["weight"]])
 
     def merge(self, name: str, weight: torch.Tensor, is_transposed: bool) -> torch.Tensor:
         """A weight with what was trained for it, if anything. In float32, as bfloat16 would round much of that away."""
-        if name not in self.factors and name not in self.tokens:
+        adapters = [one for one in self.adapted if one["weight"] == name]
+        if not adapters and name not in self.tokens:
             return weight
         weight = weight.float()
-        if name in self.factors and not weight.is_meta:
-            weight = weight + self._change(name, is_transposed)
+        for one in () if weight.is_meta else adapters:
+            a, b = self._factors(one, torch.float32, meta=False)
+            a, b = by_expert(a, b, one["r"]) if a.ndim < weight.ndim else (a, b)
+            b = b * (one["alpha"] / one["r"])
+            weight = weight + (a.mT @ b.mT if is_transposed else b @ a)
         if name in self.tokens and not weight.is_meta:
             ids, rows = (self._reader.read(self.tokens[name][leaf]) for leaf in (TOKEN_IDS, TOKEN_ROWS))
             weight = weight.index_copy(0, ids, rows)
@@ -63,32 +84,28 @@ class Adapters:
             first.setdefault(keys[TOKEN_ROWS], name)
         return {name.removesuffix(".weight"): self.tokens[name] for name in first.values()}
 
-    def _change(self, name: str, is_transposed: bool) -> torch.Tensor:
-        """What the adapter adds to a weight, in float32: [out, in], or [E, out, in], or transposed [E, in, out]."""
-        a, b = (self._reader.read(key).float() for key in self.factors[name])
-        b *= self.alpha / a.shape[-2]
-        return a.mT @ b.mT if is_transposed else b @ a
-
     def for_peft(self, dtype: torch.dtype | None, *, meta: bool) -> Iterator[tuple[str, torch.Tensor]]:
         # PEFT wraps an experts module once for each of its weights, the first innermost.
-        names = list(self.factors)
-        for place, name in enumerate(names):
-            owner = name.rpartition(".")[0]
-            wrappers = sum(later.rpartition(".")[0] == owner for later in names[place + 1 : place + 3])
-            a, b = (self._reader.read_or_meta(key, meta).to(dtype) for key in self.factors[name])
-            if a.ndim == 3:
-                a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-            prefix = f"base_model.model.{owner}{'.base_layer' * wrappers}"
-            yield from {f"{prefix}.lora_A.weight": a, f"{prefix}.lora_B.weight": b}.items()
+        owners = [one["weight"].rpartition(".")[0] for one in self.adapted]
+        for place, (owner, one) in enumerate(zip(owners, self.adapted, strict=True)):
+            a, b = self._factors(one, dtype, meta)
+            prefix = _PEFT_MODEL + owner + ".base_layer" * owners[place + 1 : place + 3].count(owner)
+            names = f"{prefix}.lora_A.weight", f"{prefix}.lora_B.weight"
+            yield from zip(names, flattened(a, b) if a.ndim == 3 else (a, b), strict=True)
         for layer, keys in self.token_layers().items():
             rows = self._reader.read_or_meta(keys[TOKEN_ROWS], meta).to(dtype)
-            yield f"base_model.model.{layer}.token_adapter.trainable_tokens_delta", rows
+            yield f"{_PEFT_MODEL}{layer}.token_adapter.trainable_tokens_delta", rows
+
+    def _factors(self, one: Described, dtype: torch.dtype | None, meta: bool) -> Iterator[torch.Tensor]:
+        return (
+            self._reader.read_or_meta(self._saved[name]["$tensor"], meta).to(dtype) for name in (one["A"], one["B"])
+        )
 
 
 def export_adapter(
     checkpoint: PathLike, out: PathLike, *, dtype: torch.dtype | None = None, base: str | None = None
 ) -> list[str]:
-    """Writes the adapters of a `spola train --lora` checkpoint as a folder that PEFT loads, and gives its files.
+    """Writes the LoRA adapters of a checkpoint as a folder that PEFT loads, and gives its files.
 
     One process calls, with no collective. `base` is the folder or Hub id that the adapter is to name as its model, in
     place of the one that the run started from. adapter_config.json comes last, so a folder that has one is complete.
@@ -96,8 +113,13 @@ def export_adapter(
     reader, folder = Reader(Folder(checkpoint)), Folder(out)
     reader.check_files()
     adapters = Adapters(reader)
-    if not adapters.factors:
-        raise ValueError(f"{checkpoint} holds no LoRA adapter. Export its whole model, or train an adapter.")
+    targets = {one["weight"].removesuffix("" if one["is_parameter"] else ".weight"): one for one in adapters.adapted}
+    if not targets:
+        raise ValueError(f"{checkpoint} holds no LoRA adapter of the plain kind. Export its whole model.")
+    if adapters.others or len(targets) < len(adapters.adapted):
+        more = f"trains {adapters.others[0]} too" if adapters.others else "has several adapters on one weight"
+        raise ValueError(f"{checkpoint} {more}, which one adapter cannot hold. Export its whole model.")
+    r, alpha = adapters.adapted[0]["r"], adapters.adapted[0]["alpha"]
     entry = reader.manifest.get("base", {})
     model, revision = name_base(entry, base) if entry or base else (None, None)
     config: dict[str, Any] = {
@@ -105,10 +127,12 @@ def export_adapter(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model,
         "revision": revision,
-        "r": reader.shape(next(iter(adapters.factors.values()))[0])[-2],
-        "lora_alpha": adapters.alpha,
-        "target_modules": [name.removesuffix(".weight") for name in adapters.factors if name.endswith(".weight")],
-        "target_parameters": [name for name in adapters.factors if not name.endswith(".weight")],
+        "r": r,
+        "lora_alpha": alpha,
+        "rank_pattern": {re.escape(name): one["r"] for name, one in targets.items() if one["r"] != r},
+        "alpha_pattern": {re.escape(name): one["alpha"] for name, one in targets.items() if one["alpha"] != alpha},
+        "target_modules": [name for name, one in targets.items() if not one["is_parameter"]],
+        "target_parameters": [name for name, one in targets.items() if one["is_parameter"]],
     }
     if layers := adapters.token_layers():
         ids = {layer: reader.read(keys[TOKEN_IDS]).tolist() for layer, keys in layers.items()}

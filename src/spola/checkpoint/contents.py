@@ -17,6 +17,7 @@ from spola.checkpoint.manifest import encode
 from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
 from spola.checkpoint.tensorfile import DTYPE_NAMES
 from spola.group.team import Team
+from spola.models.lora.adapters import describe_adapters
 from spola.resharding import Block
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def model_files(model: nn.Module, tokenizer: "PreTrainedTokenizerBase | None") -
     """What transformers keeps beside a model's weights."""
     files = {}
     module: Any = unwrap(model)
+    module = module.get_base_model() if hasattr(module, "get_base_model") else module  # Inside a PeftModel.
     kinds = [kind for kind in type(module).__mro__ if kind.__module__.startswith("transformers")]
     if kinds and hasattr(module, "save_pretrained"):
         config = json.loads(module.config.to_json_string()) | {"architectures": [kinds[0].__name__]}
@@ -74,6 +76,10 @@ class Contents:
             "model": {name: self._model_value(name, value) for name, value in named.values.items()},
             "optimizer": self._optimizers(named, optimizers),
         }
+        if adapters := list(describe_adapters(named.module, named.name_of)):
+            trained = {name for name, value in named.values.items() if getattr(value, "requires_grad", False)}
+            others = trained.difference(*((one["A"], one["B"]) for one in adapters))
+            self.fields["lora"] = {"adapters": adapters, "others": sorted(others)}
         self._buffers = {key for key in self._keys.values() if not isinstance(self.tensors[key][0], nn.Parameter)}
         self.add_own(f"random/{team.rank}/cpu", torch.get_rng_state())
         if torch.cuda.is_initialized():

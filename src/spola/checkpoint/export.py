@@ -15,6 +15,7 @@ from spola.checkpoint.load import require_same_names
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
 from spola.compat.transformers_models import config_from_fields, float32_patterns
+from spola.models.expert_layer import expert_layer
 from spola.storage import Folder, PathLike
 from spola.tracing import traced
 
@@ -63,6 +64,8 @@ class _Weights:
                     )
             for name, source in self._model.all_tied_weights_keys.items():
                 if saved.get(name) == saved.get(source):
+                    if any(one["weight"] in (name, source) for one in self._adapters.adapted):
+                        raise ValueError(f"{name} is tied to {source}, so an adapter on one cannot be merged into it.")
                     self._shapes.pop(name, None)
 
     def layers(self) -> list[list[str]]:
@@ -76,8 +79,8 @@ class _Weights:
     def get(self, layer: list[str], *, meta: bool = False) -> dict[str, torch.Tensor]:
         tensors = {}
         for name in layer:
-            owner = self._model and self._model.get_submodule(name.rpartition(".")[0])
-            merged = self._adapters.merge(name, self._read(name, meta), getattr(owner, "is_transposed", False))
+            experts = self._model and expert_layer(self._model.get_submodule(name.rpartition(".")[0]))
+            merged = self._adapters.merge(name, self._read(name, meta), bool(experts and experts.is_transposed))
             tensors[name] = self._cast(name, merged)
         return self._as_in_files(tensors)
 

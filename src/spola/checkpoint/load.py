@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
+from spola.checkpoint.adapter import ALPHA
 from spola.checkpoint.frozen import FrozenWeights
 from spola.checkpoint.local_blocks import Share, Shares, local
 from spola.checkpoint.manifest import decode
@@ -76,7 +77,7 @@ class _Load:
 
     def _plan_model(self) -> None:
         model, saved = self._model, self._reader.manifest["model"]
-        require_same_names("the model", model.values, saved, self._folder)
+        require_same_names("the model", model.values, saved.keys() - ({ALPHA} - model.values.keys()), self._folder)
         own = {id(tensor) for tensor in itertools.chain(model.module.parameters(), model.module.buffers())}
         others = {}
         for name, value in model.values.items():

@@ -75,16 +75,16 @@ class Exchange:
         transport: Literal["auto", "shared", "collective"] = "auto",
         kernels: Literal["auto", "native", "triton", "torch"] = "auto",
     ) -> None:
-        self._team = team_of(group)
-        self._group = self._team.group()  # Keeps it alive.
+        self.team = team_of(group)
+        self._group = self.team.group()  # Keeps it alive.
         self._placement = agreed_placement(
-            self._team, num_experts, shared_experts, placement, transport=transport, kernels=kernels
+            self.team, num_experts, shared_experts, placement, transport=transport, kernels=kernels
         )
         self.num_experts, self.shared_experts = self._placement.num_experts, self._placement.shared_experts
         self.transport: str = transport
         self.kernels: str = kernels
         self._asked = transport, kernels
-        self._comm = communicator_of(self._team)
+        self._comm = communicator_of(self.team)
         if transport == "shared" and self._comm.connection is None:
             raise ValueError(
                 "transport is 'shared', but the ranks of this group do not all share memory: they are on different "
@@ -336,9 +336,9 @@ class Exchange:
         """The transport for tensors on `device`, and for calls with a capacity if `fixed`."""
         if (key := (device, fixed)) not in self._transports:
             try:
-                self._transports[key] = choose_transport(self._team, self._placement, self._asked, *key)
+                self._transports[key] = choose_transport(self.team, self._placement, self._asked, *key)
             except UnsuitableError as error:
-                if device != _CPU and self._asked[1] != "triton" and self._team.device == "cpu":
+                if device != _CPU and self._asked[1] != "triton" and self.team.device == "cpu":
                     refuse(self._open(_CPU, fixed), str(error))  # Where the ranks with CPU tensors are.
                 raise ValueError(f"{error}.") from None
         return self._transports[key]

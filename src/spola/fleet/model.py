@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -11,17 +11,10 @@ from torch.distributed.tensor import DTensor
 from spola.exchange import Exchange
 from spola.fleet import worker
 from spola.fleet.state import state
-from spola.parallel.apply.precision import compute_in, keep_masters
-from spola.parallel.build import (
-    agree_on_model,
-    copy_from_first_rank,
-    parallelize,
-    require_fit,
-    share_random_state,
-)
-from spola.parallel.experts import distribute_experts
-from spola.parallel.plan.cuts import replace_parameters
+from spola.parallel.build import build
 from spola.parallel.plan.tensor_plan import TensorPlan
+from spola.parallel.weights import Source
+from spola.parallel.weights.given import Given, agree_on_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -60,12 +53,8 @@ def distributed_model(model: Model, *, tensor_plan: TensorPlan | None = None) ->
     _require_whole(model)
     if mesh.degrees.ranks > 1:
         agree_on_model(model)
-    require_fit(model, mesh.degrees, recipe, tensor_plan)
-    copy_from_first_rank(model, mesh)
-    # New parameters on every layout, so that an optimizer built too early is refused on a laptop as on a cluster.
-    replace_parameters(model, lambda _, parameter: _renewed(parameter))
-    distribute_experts(model, mesh)
-    return _finish(model, tensor_plan)
+    _build(Given(model), tensor_plan)
+    return model
 
 
 def load_model(
@@ -79,8 +68,8 @@ def load_model(
 
     Every rank calls with the same arguments, and keeps only its own part: no rank ever holds the whole model. Degrees
     that do not fit the model are refused before any weights are fetched. `prepare(model)` runs once the weights are
-    there and before the model is made parallel: the place to freeze parameters, or to add ones that are the same on
-    every rank.
+    there and before the model is made parallel: the place to freeze parameters, or to add some, such as PEFT's
+    LoRA. Of those, the values of rank 0 count.
 
     Example:
         import transformers
@@ -96,34 +85,25 @@ def load_model(
         spola.fleet.init(is_collective=True, strategy=strategy)
         model = spola.fleet.load_model("tiny")
     """
-    from spola.models.pretrained import files  # Here, as they import transformers.
-    from spola.parallel.weights import loading
+    from spola.models.pretrained.files import read_config  # Here, as these import transformers.
+    from spola.parallel.weights.pretrained import Pretrained
 
-    recipe, mesh, name = state().follow(), state().mesh, os.fspath(name)
-    config = files.read_config(name, "The model")
-    require_fit(loading.meta_model(config), mesh.degrees, recipe, tensor_plan)
-    model = loading.load_model(name, config, mesh, dtype=dtype, tensor_plan=tensor_plan)
-    model.train()
-    if prepare is not None:
-        loaded = set(model.parameters())
-        prepare(model)
-        added = [p for p in model.parameters() if p not in loaded and not isinstance(p, DTensor)]
-        copy_from_first_rank(nn.ParameterList(added), mesh)
-    return _finish(model, tensor_plan)
-
-
-def _finish(model: Model, tensor_plan: TensorPlan | None) -> Model:
-    recipe, mesh = state().recipe, state().mesh
-    worker.current().copy_from_first(model)  # With servers the mesh is of one rank, and has not done it.
-    if recipe.amp is not None:
-        keep_masters(model)
-    share_random_state(mesh)
-    gradients = parallelize(model, mesh, recipe, factor=1 / mesh.size, tensor_plan=tensor_plan)
-    if recipe.amp is not None:
-        compute_in(model, getattr(torch, recipe.amp), mesh.device.type)
-    state().models[gradients] = recipe
-    vars(model)[_MARK] = id(model), id(mesh), recipe
+    state().follow()
+    source = Pretrained(os.fspath(name), read_config(os.fspath(name), "The model"), dtype)
+    model: PreTrainedModel = _build(source, tensor_plan, nn.Module.train, *filter(None, [prepare]))
     return model
+
+
+def _build(source: Source, tensor_plan: TensorPlan | None, *steps: Callable[[Any], object]) -> Any:
+    def prepare(model: nn.Module) -> None:
+        for step in (*steps, worker.current().copy_from_first):  # With servers the mesh is of one rank, and cannot.
+            step(model)
+
+    recipe, mesh = state().recipe, state().mesh
+    built = build(source, recipe, mesh, prepare=prepare, tensor_plan=tensor_plan, factor=1 / mesh.data_size)
+    state().models[built.gradients] = recipe
+    vars(built.module)[_MARK] = id(built.module), id(mesh), recipe
+    return built.module
 
 
 def _require_whole(model: nn.Module) -> None:
@@ -143,9 +123,3 @@ def _require_whole(model: nn.Module) -> None:
             raise ValueError(f"{name} has no values yet. Give the model its values first, or use fleet.load_model.")
         if isinstance(parameter, DTensor):
             raise ValueError(f"{name} is a DTensor, so the model is distributed already. Pass a plain model.")
-
-
-def _renewed(parameter: nn.Parameter) -> nn.Parameter:
-    result = nn.Parameter(parameter.detach(), parameter.requires_grad)
-    vars(result).update(vars(parameter))
-    return result

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from spola.fleet import job, worker
 from spola.fleet.state import state
 from spola.parallel.recipe import Recipe
-from spola.parallel.step import update
 from spola.parallel.step.gradients import Gradients
+from spola.parallel.step.update import Update
 from spola.strategy.strategy import DistributedStrategy, fields_of
 
 
@@ -24,12 +24,12 @@ class DistributedOptimizer(Optimizer):
         self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
         self.grad_norm: float | None = None
         """The global norm of the last update's gradients before clipping, if it was needed."""
-        self._recipe, self._mesh, self._known = recipe, state().mesh, state().models
-        self._scale = update.LossScale(recipe.loss_scaling, optimizer) if recipe.amp == "float16" else None
+        self._recipe, self._known = recipe, state().models
+        self._update = Update(optimizer, [], recipe, state().mesh)
         self._merged = 0  # Steps since the last update.
         self._loss_is_scaled = False
         self._settled_at: list[int] | None = None
-        self._models = self._models_of(self._parameters())
+        self._update.models = self._models_of(self._update.parameters)
         self._worker, self._a_sync = worker.current(), state().strategy.a_sync
         self._number = self._worker.attach(optimizer)
         self._announce()
@@ -51,11 +51,11 @@ class DistributedOptimizer(Optimizer):
             loss = None if closure is None else closure()
         if self._ends_merge:
             self._settle(is_final=True)
-            self._update()
+            self._apply()
             self._merged, self._loss_is_scaled, self._settled_at = 0, False, None
         else:
-            for model in self._models:
-                model.hold(parameter for parameter in self._parameters() if parameter in model.parameters)
+            for model in self._update.models:
+                model.hold(parameter for parameter in self._update.parameters if parameter in model.parameters)
             self._worker.hold()
             self._merged += 1
         self._announce()
@@ -69,7 +69,7 @@ class DistributedOptimizer(Optimizer):
     def scale(self, loss: Tensor) -> Tensor:
         """What to call backward on: in float16 the loss times the loss scale, and otherwise the loss itself."""
         self._loss_is_scaled = True
-        return loss if self._scale is None else loss * self._scale.value
+        return loss * self._update.loss_scale if self._recipe.amp == "float16" else loss
 
     def clip_grad_norm_(self, max_norm: float) -> float | None:
         """Clips by the norm of the whole model's gradients, and gives that norm. Collective, just before `step`.
@@ -80,7 +80,7 @@ class DistributedOptimizer(Optimizer):
         if not self._ends_merge:
             return None
         self._settle(is_final=False)
-        self.grad_norm = update.clip_gradients(self._parameters(), max_norm, self._mesh)
+        self.grad_norm = self._update.clip(max_norm)
         return self.grad_norm
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -118,7 +118,7 @@ class DistributedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
         try:
-            self._models = self._models_of(self._parameters())
+            self._update.models = self._models_of(self._update.parameters)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -130,43 +130,38 @@ class DistributedOptimizer(Optimizer):
 
     @property
     def _is_settled(self) -> bool:
-        return self._settled_at == [model.passes for model in self._models]
+        return self._settled_at == [model.passes for model in self._update.models]
 
     def _announce(self) -> None:
-        for model in self._models:
-            model.sync = self._ends_merge
-
-    def _parameters(self) -> list[nn.Parameter]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        self._update.accumulate(is_last=self._ends_merge)
 
     def _settle(self, *, is_final: bool) -> None:
         """Makes the gradients those of the update, once."""
         if self._is_settled:
             return
-        for model in self._models:
-            model.settle()
+        self._update.settle()
         factor = 1 / self._recipe.merge_steps if self._recipe.merge_average else 1.0
-        if self._scale is not None and self._loss_is_scaled:
-            factor /= self._scale.value
-        elif self._scale is not None:
+        if self._loss_is_scaled:
+            factor /= self._update.loss_scale
+        elif self._recipe.amp == "float16":
             warnings.warn(
                 "The strategy computes in float16, but the loss was not scaled, so small gradients are lost. Call "
                 "optimizer.minimize(loss) or optimizer.scale(loss).backward(), or set use_pure_bf16.",
                 stacklevel=3,
             )
         self._worker.average(self._number, factor, self._a_sync, is_final)
-        update.scale_gradients(self._parameters(), factor)
-        self._settled_at = [model.passes for model in self._models]
+        self._update.unscale(factor)
+        self._settled_at = [model.passes for model in self._update.models]
 
-    def _update(self) -> None:
-        if self.max_grad_norm is not None or self._scale is not None:
-            self.grad_norm = update.clip_gradients(self._parameters(), self.max_grad_norm or math.inf, self._mesh)
-            if self._scale is not None:
-                self._scale.update(math.isfinite(self.grad_norm))
-                if not math.isfinite(self.grad_norm):  # An overflow: all ranks skip the update.
-                    return
+    def _apply(self) -> None:
+        may_overflow = self._recipe.amp == "float16"
+        if self.max_grad_norm is not None or may_overflow:
+            self.grad_norm = self._update.clip(self.max_grad_norm or math.inf)
+            self._update.adapt_loss_scale(is_finite=math.isfinite(self.grad_norm))
+            if may_overflow and not math.isfinite(self.grad_norm):  # All ranks skip the update.
+                return
         self._worker.update(self._number, self._a_sync)
-        update.step(self.optimizer)
+        self._update.step()
 
     def _models_of(self, parameters: list[nn.Parameter]) -> list[Gradients]:
         models = {}

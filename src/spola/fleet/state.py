@@ -13,7 +13,7 @@ from spola.fleet import job
 from spola.fleet.roles import RoleMaker
 from spola.group.team import team_of
 from spola.parallel.degrees import Degrees
-from spola.parallel.mesh import Mesh, mesh_of, world_size
+from spola.parallel.mesh import Mesh, mesh_of
 from spola.parallel.recipe import Recipe
 from spola.parallel.step.gradients import Gradients
 from spola.strategy.strategy import DistributedStrategy
@@ -94,12 +94,12 @@ def data_index() -> int:
         spola.fleet.init(is_collective=True)
         share = torch.arange(10).tensor_split(spola.fleet.data_num())[spola.fleet.data_index()]
     """
-    return job.worker_index() if job.has_servers() else state().mesh.rank
+    return job.worker_index() if job.has_servers() else state().mesh.data_rank
 
 
 def data_num() -> int:
     """Into how many shares a batch is cut: `dp_degree` x `sharding_degree`."""
-    return job.worker_num() if job.has_servers() else state().mesh.size
+    return job.worker_num() if job.has_servers() else state().mesh.data_size
 
 
 def device() -> torch.device:
@@ -129,7 +129,7 @@ def loss_scale(count: int | torch.Tensor) -> float:
     if math.isnan(total := mesh.sum(counts).item()):
         whose = "another rank's is not" if is_sound else f"this rank's is {count!r}"
         raise ValueError(f"The count given to loss_scale must be one number of at least 0, but {whose}.")
-    return mesh.size * (recipe.merge_steps if recipe.merge_average else 1) / total if total else 0.0
+    return mesh.data_size * (recipe.merge_steps if recipe.merge_average else 1) / total if total else 0.0
 
 
 def _read(strategy: DistributedStrategy) -> tuple[Recipe, str | None]:
@@ -139,7 +139,7 @@ def _read(strategy: DistributedStrategy) -> tuple[Recipe, str | None]:
 
 def _fit(recipe: Recipe) -> Degrees:
     if not job.has_servers():
-        return recipe.degrees(world_size())
+        return recipe.degrees(team_of().size)
     if (degrees := recipe.degrees(job.worker_num())) != Degrees(job.worker_num()) or recipe.amp == "float16":
         raise ValueError(
             f"The strategy asks for {'float16' if recipe.amp == 'float16' else degrees}, but with servers the workers "

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from spola.fleet import job, table_files
 from spola.group.errors import MismatchError
 from spola.group.launchers import Role
-from spola.parallel.build import agree_on_model
+from spola.parallel.weights.given import agree_on_model
 from spola.sparse.client import Client, Local, Update
 from spola.sparse.table import Sorted, Spec, add_up
 from spola.sparse.wire import Wire

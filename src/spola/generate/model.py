@@ -10,17 +10,20 @@ from transformers import PreTrainedModel
 from spola.compat.dtensor import local
 from spola.generate.source import Source
 from spola.generate.tensor_parallel import split_linears
-from spola.models.expert_layer import holds_experts
+from spola.models.expert_layer import expert_layer, expert_layers
 from spola.models.pretrained.files import read_generation_config
-from spola.parallel.mesh import make_mesh
-from spola.parallel.weights.loading import load_model
+from spola.parallel import build
+from spola.parallel.mesh import mesh_of
+from spola.parallel.recipe import Recipe
+from spola.parallel.weights.pretrained import Pretrained
 
 
 def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrainedModel:
     """This rank's share of the model, for inputs that are the same on all ranks of the default group. Collective."""
     group: Any = dist.group.WORLD
     held: Any = (source.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
-    model = load_model(source.weights, source.config, make_mesh(None, device), dtype=held, vocabulary=source.vocabulary)
+    mesh = mesh_of(Recipe().degrees(group.size()), device)
+    model: Any = build.load(Pretrained(source.weights, source.config, held, source.vocabulary), Recipe(), mesh)
     if source.adapter:
         from spola.models.lora.peft_files import merge_adapter  # PEFT is slow to import.
 
@@ -29,12 +32,11 @@ def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrained
         model.generation_config = read_generation_config(source.adapter) or model.generation_config
     model.eval().requires_grad_(False)
     model.config.get_text_config().output_router_logits = False
-    for module in filter(holds_experts, model.modules()):
-        forward: Any = module.forward
-        forward.tensor_group = group
+    for layer in expert_layers(model).values():
+        module, layer.tensor_group = layer.module, group
         for name, parameter in list(module.named_parameters(recurse=False)):
             part = local(parameter)
-            if module.is_transposed and part.ndim == 3 and part.is_cpu:  # The core reads an output's weights in a row.
+            if layer.is_transposed and part.ndim == 3 and part.is_cpu:  # The core reads an output's weights in a row.
                 part = part.mT.contiguous().mT
             module.register_parameter(name, nn.Parameter(part, False))
     split_linears(model, group)
@@ -48,6 +50,6 @@ def _compute_in_float32(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(lambda _module, _inputs, output: output.float())
-        elif not holds_experts(module):
+        elif not expert_layer(module):
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 tensor.data = tensor.float() if tensor.is_floating_point() else tensor

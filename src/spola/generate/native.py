@@ -15,8 +15,7 @@ from spola import _core
 from spola.generate.tensor_parallel import Summed, add_up
 from spola.kernels.grouped.cpu import NATIVE_TYPES
 from spola.memory.tensors import TYPES
-from spola.models.expert_layer import holds_experts
-from spola.parallel.experts import local_experts
+from spola.models.expert_layer import expert_layer
 
 # For each model type, where a layer keeps its mixture, and that its router.
 _LAYOUTS = {"granitemoe": ("block_sparse_moe", "router"), "mixtral": ("mlp", "gate"), "qwen3_moe": ("mlp", "gate")}
@@ -35,7 +34,7 @@ def is_native(model: Any) -> bool:
         and getattr(config, "sliding_window", None) is None
         and not any(DynamicCache(config=config).is_sliding)  # Other options too make a cache forget positions.
         and all(
-            any(map(holds_experts, getattr(layer, _LAYOUTS[config.model_type][0]).children()))
+            any(map(expert_layer, getattr(layer, _LAYOUTS[config.model_type][0]).children()))
             and (dist.get_world_size() == 1 or isinstance(layer.self_attn.o_proj, Summed))
             for layer in model.model.layers
         )
@@ -87,7 +86,7 @@ class _Layer:
     def __init__(self, layer: Any, config: Any) -> None:
         block_name, router_name = _LAYOUTS[config.model_type]
         attention, block = layer.self_attn, getattr(layer, block_name)
-        router, held = getattr(block, router_name), local_experts(block.experts) or []
+        router, held = getattr(block, router_name), block.experts.expert_layer.held
         self._tensors: list[Tensor] = []
 
         def residual(norm: Any) -> _core.Residual:

@@ -4,7 +4,6 @@ A decode step costs one read of its weights. Attention and the output head are o
 would otherwise read whole.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,8 @@ from transformers import PreTrainedModel
 
 from spola.compat.distributed import all_gather_single
 from spola.kernels.grouped.cpu import products
-from spola.models.expert_layer import holds_experts
+from spola.models.expert_layer import expert_layer
+from spola.parallel.plan.tensor_plan import match_plan
 
 _BY_HEADS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 _READ_BY_PARENT = {"dt_proj"}  # Mamba layers multiply with its weight themselves.
@@ -83,7 +83,7 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
             own = slice(first * each, last * each)
             setattr(attention, name, Part(*_rows(linear, own)) if style == "colwise" else Summed(linear, own, group))
     for parent in list(model.modules()):
-        if not any(map(holds_experts, parent.children())):
+        if not any(map(expert_layer, parent.children())):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear and name not in _READ_BY_PARENT:
                     setattr(
@@ -100,9 +100,9 @@ def _split_by_heads(model: PreTrainedModel, ranks: int) -> Iterator[Any]:
 
     Each rank then also keeps and reads only its own heads' cache.
     """
-    plan = model.tp_plan or {}
+    plan = {name: style for name, style, _ in match_plan(model)}
     for path, module in model.named_modules():
-        styles = {name: plan.get(re.sub(r"\.\d+\b", ".*", f"{path}.{name}")) for name in _BY_HEADS}
+        styles = {name: plan.get(f"{path}.{name}") for name in _BY_HEADS}
         if (
             styles == _BY_HEADS
             and {name for name, child in module.named_children() if isinstance(child, nn.Linear)} == set(_BY_HEADS)

@@ -9,7 +9,7 @@ from spola.launch.job import Job
 from spola.launch.launched import run_as_one_rank
 from spola.launch.local import run_on_local_ranks
 
-__all__ = ["Devices", "choose_devices", "launch"]
+__all__ = ["Devices", "choose_devices", "launch", "launch_on"]
 
 Result = TypeVar("Result")
 
@@ -41,3 +41,8 @@ def launch(
     place = place or torchrun_place()
     result: Result | None = run_as_one_rank(job, place) if place else run_on_local_ranks(job, ranks)
     return result
+
+
+def launch_on(devices: Devices, function: Callable[..., Result], *args: Any, **options: Any) -> Result | None:
+    """`launch` for a command, which joins the job of any launcher."""
+    return launch(function, *args, **{"backend": devices.backend} | options, ranks=devices.ranks, place=devices.place)

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from spola.compat.autograd import in_backward, in_reentrant_checkpoint
 from spola.kernels.grouped.linear import as_counts
-from spola.models.expert_layer import run_experts
-from spola.models.routing_replay import RoutingMemory
+from spola.models.expert_layer import ExpertLayer
+from spola.models.routing_replay import RoutingMemory, may_be_replayed
 
 
 class MoE(nn.Module):
@@ -34,8 +34,9 @@ class MoE(nn.Module):
         super().__init__()
         sizes = {"hidden": hidden, "expert_hidden": expert_hidden, "num_experts": num_experts, "top_k": top_k}
         for name, size in (sizes | {"shared_experts": shared_experts}).items():
-            if not isinstance(size, int) or size < (name in sizes):
-                raise ValueError(f"{name} is {size!r}, but it must be an integer of at least {int(name in sizes)}.")
+            least = 1 if name in sizes else 0
+            if not isinstance(size, int) or size < least:
+                raise ValueError(f"{name} is {size!r}, but it must be an integer of at least {least}.")
         if top_k > num_experts:
             raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts to choose from.")
         self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k
@@ -87,7 +88,8 @@ class MoE(nn.Module):
         if in_backward() and (recalled := self._memory.recall(probabilities)) is not None:
             return recalled
         ids = probabilities.detach().topk(self.top_k).indices
-        self._memory.remember(probabilities, ids)
+        if may_be_replayed():
+            self._memory.remember(probabilities, ids, probabilities.grad_fn)
         sequences, length = shape[:-1].numel(), shape[-1:].numel()
         self._last = (
             probabilities.view(sequences, length, self.num_experts),
@@ -126,7 +128,7 @@ class Experts(nn.Module):
         """With every expert in this process."""
         experts, order = top_k_index.flatten().sort(stable=True)
         counts = as_counts(order.new_zeros(len(self.down_proj)).scatter_add_(0, experts, torch.ones_like(order)))
-        rows = run_experts(self, hidden_states[order // top_k_index.shape[1]], counts, range(len(counts)))
+        rows = ExpertLayer(self).run(hidden_states[order // top_k_index.shape[1]], counts)
         slots: Tensor = rows[order.argsort()].unflatten(0, top_k_index.shape)
         return (slots * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 

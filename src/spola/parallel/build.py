@@ -1,83 +1,99 @@
-"""Makes a model parallel as a recipe says. The trainer and Fleet both come here."""
+"""Makes a model parallel. The trainer, Fleet, check and generate all come here, and this is the one order of steps."""
 
-import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from spola.group.team import team_of
-from spola.memory.tensors import describe
-from spola.models.expert_layer import holds_experts
-from spola.parallel.apply.recompute import recompute, recomputed_modules
+from spola.exchange import Exchange
+from spola.models.expert_layer import ExpertLayer, block_of
+from spola.models.lora.adapters import adopt_peft_adapters
+from spola.models.moe import MoE
+from spola.models.routing_replay import RoutingReplay
+from spola.parallel.apply.precision import compute_in, keep_masters
+from spola.parallel.apply.recompute import recompute
 from spola.parallel.apply.sharding import Sharding
 from spola.parallel.apply.tensor_parallel import install_styles
-from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh
-from spola.parallel.plan.cuts import apply_cut, plan_cuts, replace_parameters
-from spola.parallel.plan.tensor_plan import TensorPlan, tensor_styles
+from spola.parallel.plan import plan
+from spola.parallel.plan.tensor_plan import TensorPlan
 from spola.parallel.recipe import Recipe
 from spola.parallel.step.gradients import Gradients
+from spola.parallel.weights import Source
+from spola.parallel.weights.cutting import apply_cut, replace_parameters
+from spola.parallel.weights.given import copy_from_first_rank
 
 
-def require_fit(model: nn.Module, degrees: Degrees, recipe: Recipe, tensor_plan: TensorPlan | None = None) -> None:
-    """Raises ValueError if the recipe does not fit the model, which may be on the meta device."""
-    if (recipe.expert or 1) > 1 and not any(map(holds_experts, model.modules())):
-        raise ValueError(
-            f"The expert-parallel size is {recipe.expert}, but {type(model).__name__} has no experts to spread: it has "
-            "no spola.MoE, nor experts in transformers' common convention. Use 1."
-        )
-    for name, module in model.named_modules() if degrees.sharding > 1 else ():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
-            raise ValueError(
-                f"{name or 'The model'} has sparse=True, but sharding takes only dense gradients. Use sparse=False."
-            )
-    tensor_styles(model, degrees, tensor_plan)
-    if recipe.recompute is not None:
-        recomputed_modules(model, recipe.recompute)
+@dataclass(frozen=True)
+class ParallelModel:
+    module: Any
+    """The source's own, changed in place. A parameter keeps its name and shape, and is a DTensor if it is cut."""
+    recipe: Recipe
+    mesh: Mesh
+    layers: dict[str, ExpertLayer]
+    gradients: Gradients
 
 
-def parallelize(
-    model: nn.Module, mesh: Mesh, recipe: Recipe, *, factor: float = 1.0, tensor_plan: TensorPlan | None = None
-) -> Gradients:
-    """Adds tensor parallelism, recomputation, sharding and gradient sync to a model, in place. Collective.
+def load(source: Source, recipe: Recipe, mesh: Mesh, tensor_plan: TensorPlan | None = None) -> nn.Module:
+    """The first half of `build`: this rank's part of a model, whose experts take their tokens from all. Collective.
 
-    The model has been through `distribute_experts`, and its ranks agree on its values. Backward then leaves `factor`
-    times the gradient of the sum of the data ranks' losses.
+    That is enough for inference, unless the mesh has sharding or tensor parallelism.
     """
-    styles = tensor_styles(model, mesh.degrees, tensor_plan)
-    cuts = plan_cuts(model, mesh.degrees, styles)
-    replace_parameters(model, lambda name, parameter: apply_cut(parameter, cuts[name], mesh))
+    model = source.outline()
+    planned = plan(model, recipe, mesh.degrees, tensor_plan)
+    team = mesh.team if mesh.experts is None else mesh.experts.get_group("expert")
+    for layer in planned.layers.values():
+        layer.connect(Exchange(layer.num_experts, team), mesh.experts, mesh.tensor)
+    source.fill(model, planned.cuts, mesh)
+    return model
+
+
+def build(
+    source: Source,
+    recipe: Recipe,
+    mesh: Mesh,
+    *,
+    prepare: Callable[[Any], object] = lambda _: None,
+    tensor_plan: TensorPlan | None = None,
+    factor: float = 1.0,
+) -> ParallelModel:
+    """A model to train: backward leaves `factor` times the gradient of the sum of the data ranks' losses. Collective.
+
+    `prepare(model)` runs once the weights are there. It may freeze parameters, and add some, of which rank 0's count.
+    """
+    model = load(source, recipe, mesh, tensor_plan)
+    loaded = set(model.parameters())
+    prepare(model)
+    added = [p for p in model.parameters() if p not in loaded and not isinstance(p, DTensor)]
+    copy_from_first_rank(nn.ParameterList(added), mesh)
+    adopt_peft_adapters(model)
+    if recipe.amp is not None:
+        keep_masters(model)
+    planned = plan(model, recipe, mesh.degrees, tensor_plan)  # Anew, for what `prepare` has added or wrapped.
+    replace_parameters(model, lambda name, parameter: apply_cut(parameter, planned.cuts[name], mesh))
     model.to(mesh.device)  # Only now, as the whole of it may not fit there.
+    for name, layer in planned.layers.items():
+        if name and not isinstance(block := block_of(model, name), MoE):  # That remembers its own routing.
+            layer.replay = RoutingReplay(block)
     if mesh.dense is not None and mesh.degrees.tensor > 1:
-        install_styles(model, styles, mesh.dense["tensor"])
-    for module in [] if recipe.recompute is None else recomputed_modules(model, recipe.recompute):
+        install_styles(model, planned.styles, mesh.dense["tensor"])
+        _share_random_state(mesh)
+    for module in planned.recomputed:
         recompute(module)
-    sharding = Sharding(model, mesh, cuts, recipe.sharding_stage, factor) if mesh.degrees.sharding > 1 else None
-    return Gradients(model, mesh, cuts, factor, sharding)
+    sharding = Sharding(model, mesh, planned, recipe.sharding_stage, factor) if mesh.degrees.sharding > 1 else None
+    gradients = Gradients(model, mesh, planned.cuts, factor, sharding)
+    if recipe.amp is not None:
+        compute_in(model, getattr(torch, recipe.amp), mesh.device.type)
+    return ParallelModel(model, recipe, mesh, planned.layers, gradients)
 
 
-def agree_on_model(model: nn.Module) -> None:
-    """Raises on every rank unless all have tensors of the same names, shapes and types, and train the same ones."""
-    tensors = itertools.chain(model.named_parameters(), model.named_buffers())
-    terms = {name: describe(tensor) + ", trained" * tensor.requires_grad for name, tensor in tensors}
-    team_of().agree(f"distributed_model({type(model).__name__})", terms | {"the order of the tensors": list(terms)})
-
-
-@torch.no_grad()
-def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
-    """Gives a whole model the values of rank 0, wherever it lies. Collective."""
-    if mesh.degrees.ranks > 1:
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
-            carrier = tensor.detach().to(mesh.device).contiguous()
-            dist.broadcast(carrier, 0, group=mesh.everyone)
-            tensor.copy_(carrier)
-
-
-def share_random_state(mesh: Mesh) -> None:
+def _share_random_state(mesh: Mesh) -> None:
     """Tensor peers compute the same activations, so they must drop out the same ones. Collective."""
-    if mesh.tensor is not None:
-        for owner in (torch, torch.cuda) if mesh.device.type == "cuda" else (torch,):
-            state = owner.get_rng_state().to(mesh.device)
-            dist.broadcast(state, group=mesh.tensor, group_src=0)
-            owner.set_rng_state(state.cpu())
+    for owner in (torch, torch.cuda) if mesh.device.type == "cuda" else (torch,):
+        state = owner.get_rng_state().to(mesh.device)
+        dist.broadcast(state, group=mesh.tensor, group_src=0)
+        owner.set_rng_state(state.cpu())

@@ -31,6 +31,14 @@ class Degrees:
         """Over how many of its replicas an expert is sharded."""
         return math.gcd(self.sharding, self.expert_replicas)
 
+    @property
+    def dense_grid(self) -> tuple[int, int, int]:
+        return self.data, self.sharding, self.tensor
+
+    @property
+    def expert_grid(self) -> tuple[int, int, int]:
+        return self.expert_replicas // self.expert_sharding, self.expert_sharding, self.expert
+
     def __str__(self) -> str:
         return f"data {self.data} x sharding {self.sharding} x tensor {self.tensor}, experts over {self.expert}"
 

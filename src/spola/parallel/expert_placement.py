@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 from spola.compat.dtensor import values
 from spola.exchange import Exchange
 from spola.exchange.placement import Held
-from spola.group.team import team_of
-from spola.parallel.experts import ParallelExperts, parallel_forward
+from spola.group.team import Team
+from spola.models.expert_layer import ExpertLayer, expert_layers
 
 Lists = Iterable[Iterable[int]]
 
@@ -40,9 +40,10 @@ def expert_loads(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
         print(spola.expert_loads(layer)["experts"])
     """
     loads = {}
-    for name, forward in _layers(model).items():
-        rows = forward.exchange.stats(reset=reset).rows.to(forward.module.down_proj.device)
-        dist.all_reduce(rows, group=_group(forward))
+    for name, (layer, exchange) in _layers(model).items():
+        rows = exchange.stats(reset=reset).rows.to(next(layer.module.parameters()).device)
+        if exchange.team.size > 1:
+            dist.all_reduce(rows, group=exchange.team.group())
         loads[name] = rows.cpu()
     return loads
 
@@ -71,20 +72,26 @@ def place_experts(model: nn.Module, placement: Lists | Mapping[str, Lists] | Non
     wanted: Mapping[str, Lists | None] = (
         placement if isinstance(placement, Mapping) else dict.fromkeys(layers, placement)
     )
-    _check(layers, wanted)
-    # Every placement is checked before any weight moves.
-    exchanges = {
-        name: Exchange(forward.exchange.num_experts, _group(forward), placement=wanted[name])
-        for name, forward in layers.items()
+    # Otherwise one rank would wait for a layer that its peers leave alone.
+    team = next(iter(layers.values()))[1].team
+    team.agree("place_experts", {name: "None" if lists is None else "moved" for name, lists in wanted.items()})
+    for name in wanted:
+        if name not in layers:
+            raise ValueError(f"placement names {name!r}, but the model's layers are named like {next(iter(layers))!r}.")
+        if isinstance(layers[name][0].module, FSDPModule) or layers[name][0].adapters:
+            raise ValueError(f"{name} is sharded by FSDP or has an adapter, so it cannot move. Load it without either.")
+    moves = [  # Every placement is checked before any weight moves.
+        (layer, old, Exchange(layer.num_experts, old.team, placement=wanted[name]), wanted[name] is None)
+        for name, (layer, old) in layers.items()
         if name in wanted
-    }
+    ]
     with torch.inference_mode(False), torch.no_grad():
-        for name, exchange in exchanges.items():
-            _move(layers[name], exchange, home=wanted[name] is None)
+        for move in moves:
+            _move(*move)
 
 
-def _layers(model: nn.Module) -> dict[str, ParallelExperts]:
-    layers = {name: forward for name, module in model.named_modules() if (forward := parallel_forward(module))}
+def _layers(model: nn.Module) -> dict[str, tuple[ExpertLayer, Exchange]]:
+    layers = {name: (layer, layer.exchange) for name, layer in expert_layers(model).items() if layer.exchange}
     if not layers:
         raise ValueError(
             f"This {type(model).__name__} has no experts that are spread over ranks. Pass what fleet.distributed_model "
@@ -93,56 +100,36 @@ def _layers(model: nn.Module) -> dict[str, ParallelExperts]:
     return layers
 
 
-def _check(layers: Mapping[str, ParallelExperts], wanted: Mapping[str, object]) -> None:
-    group = _group(next(iter(layers.values())))
-    # Otherwise one rank would wait for a layer that its peers leave alone.
-    team_of(group).agree(
-        "place_experts", {name: "None" if lists is None else "moved" for name, lists in wanted.items()}
-    )
-    for name in wanted:
-        if name not in layers:
-            raise ValueError(f"placement names {name!r}, but the model's layers are named like {next(iter(layers))!r}.")
-        if isinstance(layers[name].module, FSDPModule) or layers[name].adapter is not None:
-            raise ValueError(f"{name} is sharded by FSDP or has an adapter, so it cannot move. Load it without either.")
-
-
-def _group(forward: ParallelExperts) -> dist.ProcessGroup:
-    home = getattr(forward.module, "_home", None)
-    mesh = (home.parameters["down_proj"] if home else forward.module.down_proj).device_mesh
-    group: dist.ProcessGroup = mesh.get_group(mesh.ndim - 1)
-    return group
-
-
-def _move(forward: ParallelExperts, exchange: Exchange, *, home: bool) -> None:
-    module, group = forward.module, _group(forward)
-    if home and not hasattr(module, "_home"):
+def _move(layer: ExpertLayer, old: Exchange, new: Exchange, is_home: bool) -> None:
+    module = layer.module
+    if is_home and not hasattr(module, "_home"):
         return
     if not hasattr(module, "_home"):
         guards = [module.register_forward_pre_hook(_refuse_training)]
         guards += [module.register_state_dict_pre_hook(_refuse), module.register_load_state_dict_pre_hook(_refuse)]
         module._home = _Home(dict(module.named_parameters(recurse=False)), guards)
     for name, original in module._home.parameters.items():
-        held = values(module.get_parameter(name))
-        moved = _carry(held, forward.exchange.placement, exchange.placement, group)
-        values(original).data = moved if home else moved.new_empty(0)
-        module.register_parameter(name, original if home else nn.Parameter(moved, requires_grad=False))
-    forward.exchange = exchange
-    if home:
+        moved = _carry(values(module.get_parameter(name)), old.placement, new.placement, new.team)
+        values(original).data = moved if is_home else moved.new_empty(0)
+        module.register_parameter(name, original if is_home else nn.Parameter(moved, requires_grad=False))
+    layer.exchange = new
+    if is_home:
         for guard in module._home.guards:
             guard.remove()
         del module._home
 
 
-def _carry(held: Tensor, old: Held, new: Held, group: dist.ProcessGroup) -> Tensor:
+def _carry(held: Tensor, old: Held, new: Held, team: Team) -> Tensor:
     """One parameter's experts under `new`, from those under `old`. Each comes from the first rank that has it."""
-    rank, ranks = group.rank(), range(len(old))
+    rank, ranks = team.rank, range(len(old))
     holder = {expert: source for source in reversed(ranks) for expert in old[source]}
     lacking = [sorted(set(new[target]) - set(old[target])) for target in ranks]
     sent = [[expert for expert in lacking[target] if holder[expert] == rank] for target in ranks]
     received = [[expert for expert in lacking[rank] if holder[expert] == source] for source in ranks]
     outgoing = held[[old[rank].index(expert) for experts in sent for expert in experts]].contiguous()
     incoming = held.new_empty(len(lacking[rank]), *held.shape[1:])
-    dist.all_to_all_single(incoming, outgoing, [len(ids) for ids in received], [len(ids) for ids in sent], group)
+    if team.size > 1:
+        dist.all_to_all_single(incoming, outgoing, list(map(len, received)), list(map(len, sent)), team.group())
     at_hand = dict(zip([*old[rank], *(e for experts in received for e in experts)], [*held, *incoming], strict=True))
     return torch.stack([at_hand[expert] for expert in new[rank]]) if new[rank] else incoming
 

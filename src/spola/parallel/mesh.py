@@ -8,15 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from spola.group.team import team_of
-from spola.parallel.degrees import Degrees, fit_degrees
+from spola.group.team import Team, team_of
+from spola.parallel.degrees import Degrees
 
 
 @dataclass(frozen=True)
 class Mesh:
     """The groups of a run. `Mesh()` is one process with no process group.
 
-    Every rank of `data` has samples of its own; `rank`, `size` and `sum` speak of those. Tensor peers have the same.
+    Every rank of `data` has samples of its own; `sum` adds over those. Tensor peers have the same.
     """
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -24,24 +24,20 @@ class Mesh:
     experts: DeviceMesh | None = None
     """All ranks as ("expert",), or as ("replica", "expert") when several of them hold the same experts."""
     degrees: Degrees = field(default_factory=Degrees)
-    everyone: dist.ProcessGroup | None = None
+    team: Team = field(default_factory=Team)
+    """All ranks."""
     dense: DeviceMesh | None = None
     """All ranks as ("replica", "shard", "tensor"). None if there is neither sharding nor tensor parallelism."""
     sharded_experts: DeviceMesh | None = None
     """All ranks as ("replica", "shard", "expert"). None unless an expert's replicas shard it."""
 
     @property
-    def rank(self) -> int:
+    def data_rank(self) -> int:
         return 0 if self.data is None else dist.get_rank(self.data)
 
     @property
-    def size(self) -> int:
+    def data_size(self) -> int:
         return 1 if self.data is None else dist.get_world_size(self.data)
-
-    @property
-    def leads(self) -> bool:
-        """Whether this is the first of all processes."""
-        return self.everyone is None or dist.get_rank(self.everyone) == 0
 
     @property
     def tensor(self) -> dist.ProcessGroup | None:
@@ -50,24 +46,15 @@ class Mesh:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the data ranks, in place."""
-        if self.size > 1:
+        if self.data_size > 1:
             dist.all_reduce(tensor, group=self.data)
         return tensor
 
     def sum_all(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over all processes, in place."""
         if self.degrees.ranks > 1:
-            dist.all_reduce(tensor, group=self.everyone)
+            dist.all_reduce(tensor, group=self.team.group())
         return tensor
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def make_mesh(expert_parallel: int | None = None, device_type: str = "cpu") -> Mesh:
-    """Spreads the experts over runs of `expert_parallel` neighbouring ranks, by default over all. Collective."""
-    return mesh_of(fit_degrees(world_size(), expert=expert_parallel), device_type)
 
 
 def mesh_of(degrees: Degrees, device_type: str = "cpu") -> Mesh:
@@ -79,25 +66,24 @@ def mesh_of(degrees: Degrees, device_type: str = "cpu") -> Mesh:
     # torch gives a new group its own default timeout, not the default group's.
     timeout = timedelta(seconds=team_of().timeout())
 
-    def grid(**sizes: int) -> DeviceMesh:
-        mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    def grid(sizes: tuple[int, ...], *names: str) -> DeviceMesh:
+        mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)
         for group in mesh.get_all_groups():
             group.set_timeout(timeout)
         return mesh
 
-    replicas, shards = degrees.expert_replicas, degrees.expert_sharding
+    replicas, expert = degrees.expert_replicas, degrees.expert
     # Gradients travel on groups of their own: when they start, among the tokens' calls, may differ by rank.
     data = everyone = dist.new_group(timeout=timeout)
     if degrees.tensor > 1:
         columns = [list(range(first, degrees.ranks, degrees.tensor)) for first in range(degrees.tensor)]
         data, _ = dist.new_subgroups_by_enumeration(columns, timeout)
-    cuts_dense = degrees.data < degrees.ranks
     return Mesh(
         device,
         data,
-        grid(replica=replicas, expert=degrees.expert) if replicas > 1 else grid(expert=degrees.expert),
+        grid((replicas, expert), "replica", "expert") if replicas > 1 else grid((expert,), "expert"),
         degrees,
-        everyone,
-        grid(replica=degrees.data, shard=degrees.sharding, tensor=degrees.tensor) if cuts_dense else None,
-        grid(replica=replicas // shards, shard=shards, expert=degrees.expert) if shards > 1 else None,
+        team_of(everyone),
+        grid(degrees.dense_grid, "replica", "shard", "tensor") if degrees.data < degrees.ranks else None,
+        grid(degrees.expert_grid, "replica", "shard", "expert") if degrees.expert_sharding > 1 else None,
     )

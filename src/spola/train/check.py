@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 
 from spola.compat.dtensor import whole
 from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh
+from spola.parallel.recipe import Recipe
 from spola.train.data.inputs import Inputs, read_inputs
 from spola.train.data.stream import Stream
-from spola.train.model.build import build_mesh, build_model
+from spola.train.model.build import Blueprint, build_mesh, model_config
 from spola.train.model.vocabulary import tokens_to_add
-from spola.train.recipe import micro_batch_of, recipe_of
+from spola.train.recipe import micro_batch_of
 from spola.train.settings import Settings
 from spola.train.step.trainer import StepResult, Trainer
 
@@ -53,53 +52,52 @@ class Comparison:
     """At least this many went to another expert, as rounding makes them where a router's scores all but tie."""
 
 
-def check(settings: Settings, tolerance: float | None = None) -> Comparison | None:
+def check(settings: Settings, recipe: Recipe, tolerance: float | None = None) -> Comparison | None:
     """Compares the run's first step, without dropout. Collective; rank 0 gives the result.
 
     Rank 0 first takes the step alone, on the model's own forward, so it must have room for the whole model.
     """
-    recipe, mesh = recipe_of(settings), build_mesh(settings)
-    inputs = read_inputs(settings, with_weights=False)
+    config = model_config(settings.model)
+    mesh = build_mesh(settings, recipe, config)
+    inputs = read_inputs(settings, config, with_weights=False)
     transformers.logging.disable_progress_bar()
     settings = dataclasses.replace(settings, optimizer="sgd", clip=0.0)
-    share = -(-settings.global_batch // mesh.size)
-    plain = dataclasses.replace(
-        settings,
-        **dict.fromkeys(["strategy", "sharding", "tensor_parallel", "expert_parallel"]),  # type: ignore[arg-type]
-        recompute=False,
-        dtype=recipe.amp or "float32",
-        micro_batch=min(share, micro_batch_of(settings, recipe, share)),
-    )
-    alone = Mesh(mesh.device)
-    if settings.lora and dist.is_initialized():  # The experts' adapters need an exchange, be it of one rank.
-        ranks = init_device_mesh(mesh.device.type, (mesh.degrees.ranks, 1), mesh_dim_names=("others", "expert"))
-        alone = Mesh(mesh.device, experts=ranks["expert"])
-
+    share = -(-settings.global_batch // mesh.data_size)
+    plain = dataclasses.replace(settings, micro_batch=min(share, micro_batch_of(settings, recipe, share)))
     with tempfile.TemporaryDirectory(prefix="spola-check-") as folder:
-        expected = _step_to_disk(plain, inputs, alone, Path(folder)) if mesh.leads else None
+        expected = _step_alone(plain, recipe, inputs, mesh.device, Path(folder)) if mesh.team.rank == 0 else None
         gc.collect()  # A model and its hooks refer to each other.
         mesh.sum_all(torch.zeros(1, device=mesh.device))
-        trainer, result = _step(settings, inputs, mesh)
+        result = _step(trainer := _trainer(settings, recipe, inputs, mesh), inputs)
         norms = {}
         for number, (name, parameter) in enumerate(_trained(trainer)):
             gradient = _whole_gradient(parameter)
-            if mesh.leads:
+            if expected is not None:
                 own = torch.from_file(f"{folder}/{number}", size=gradient.numel()).view_as(gradient).to(gradient.device)
                 norms[name] = _norm(own), _norm(gradient), _norm(gradient - own)
     if expected is None:
         return None
-    return _compare(mesh.degrees, expected, (result, trainer.objective.counts), norms, plain.dtype, tolerance)
+    return _compare(mesh.degrees, expected, (result, trainer.objective.counts), norms, settings.dtype, tolerance)
 
 
-def _step(settings: Settings, inputs: Inputs, mesh: Mesh) -> tuple[Trainer, StepResult]:
-    trainer = Trainer(build_model(settings, inputs.config, mesh, tokens_to_add(settings, inputs)), mesh, settings)
+def _trainer(settings: Settings, recipe: Recipe, inputs: Inputs, mesh: Mesh) -> Trainer:
+    return Trainer(Blueprint(settings, inputs.config, tokens_to_add(settings, inputs)).build(recipe, mesh), settings)
+
+
+def _step(trainer: Trainer, inputs: Inputs) -> StepResult:
     trainer.model.eval()
-    return trainer, trainer.step(next(Stream(inputs.data, settings, mesh).draws(None)).batch, 0.0)
+    return trainer.step(next(Stream(inputs.data, trainer.settings, trainer.mesh).draws(None)).batch, 0.0)
 
 
-def _step_to_disk(settings: Settings, inputs: Inputs, mesh: Mesh, folder: Path) -> tuple[StepResult, Tensor]:
+def _step_alone(
+    settings: Settings, recipe: Recipe, inputs: Inputs, device: torch.device, folder: Path
+) -> tuple[StepResult, Tensor]:
     """Leaves each gradient in a file, so that the two models are never in memory together."""
-    trainer, result = _step(settings, inputs, mesh)
+    trainer = _trainer(settings, Recipe(amp=recipe.amp, loss_scaling=recipe.loss_scaling), inputs, Mesh(device))
+    for layer in trainer.layers.values():
+        if not layer.adapters:  # The model's own forward knows of none.
+            layer.exchange = None
+    result = _step(trainer, inputs)
     for number, (_, parameter) in enumerate(_trained(trainer)):
         _whole_gradient(parameter).cpu().numpy().tofile(folder / str(number))
     for parameter in trainer.model.parameters():

@@ -8,22 +8,24 @@ from typing import Any
 from torch import nn
 
 from spola import limits
-from spola.models.expert_layer import holds_experts
-from spola.parallel.apply.recompute import recomputed_modules
-from spola.parallel.build import require_fit
+from spola.models.expert_layer import expert_layer
+from spola.models.pretrained.vocabulary import with_vocabulary
 from spola.parallel.degrees import Degrees
+from spola.parallel.plan import plan
 from spola.parallel.plan.blocks import find_blocks
-from spola.parallel.plan.cuts import Cut, plan_cuts
-from spola.parallel.plan.tensor_plan import STYLES, tensor_styles
-from spola.train.model.build import outline_model
-from spola.train.recipe import micro_batch_of, recipe_of
+from spola.parallel.plan.cuts import Cut
+from spola.parallel.plan.tensor_plan import STYLES
+from spola.parallel.recipe import Recipe
+from spola.train.model.build import Blueprint, model_config, model_tokenizer
+from spola.train.model.vocabulary import new_tokens
+from spola.train.recipe import micro_batch_of
 from spola.train.settings import Settings
 
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")  # As transformers' configs call it.
 
 
 @dataclass(frozen=True)
-class Load:
+class RankLoad:
     """One rank's. All but `parameters` are in bytes."""
 
     parameters: int
@@ -39,15 +41,15 @@ class Forecast:
     trained: int
     micro_batch: int
     micro_steps: int
-    loads: list[tuple[list[int], Load]]
+    loads: list[tuple[list[int], RankLoad]]
     """Ranks that are alike, and their load."""
 
 
-def forecast(settings: Settings, ranks: int) -> Forecast:
+def forecast(settings: Settings, recipe: Recipe, ranks: int) -> Forecast:
     """Reads the model's config, and no weights or data."""
     if ranks > limits.PLANNED_RANKS:
         raise ValueError(f"--ranks is {ranks}, but a dry run takes up to {limits.PLANNED_RANKS}.")
-    return _Estimate(settings, ranks).forecast()
+    return _Estimate(settings, recipe, ranks).forecast()
 
 
 @dataclass(frozen=True)
@@ -59,21 +61,27 @@ class _Kind:
     size: int
     trained: bool
 
+    def held(self, rank: int, *, gathered: bool = False) -> int:
+        """The number of values on `rank`."""
+        return math.prod((self.cut.gathered if gathered else self.cut).layout.local_shape(self.shape, rank))
+
 
 class _Estimate:
-    def __init__(self, settings: Settings, ranks: int) -> None:
-        self.settings, self.recipe = settings, recipe_of(settings)
-        self.degrees = degrees = self.recipe.degrees(ranks)
-        self.model = model = outline_model(settings)
-        require_fit(model, degrees, self.recipe)
-        self.styles = tensor_styles(model, degrees)
-        cuts = plan_cuts(model, degrees, self.styles)
+    def __init__(self, settings: Settings, recipe: Recipe, ranks: int) -> None:
+        self.settings, self.recipe, config = settings, recipe, model_config(settings.model)
+        self.degrees = degrees = recipe.degrees(ranks)
+        added = new_tokens(
+            settings, model_tokenizer(settings), config.get_text_config().vocab_size
+        )  # If data has them.
+        self.model = model = Blueprint(settings, config, added).outline()
+        planned = plan(model, recipe, degrees)
+        self.styles, self.recomputed, cuts = planned.styles, planned.recomputed, planned.cuts
         self.kind_of = {
             p: _Kind(tuple(p.shape), cuts[name], p.element_size(), p.requires_grad)
             for name, p in model.named_parameters()
         }
         self.kinds = Counter(self.kind_of.values())
-        self.config = model.config.get_text_config()
+        self.config = with_vocabulary(config, max(added, default=-1) + 1).get_text_config()
         self.top_k: int = next(filter(None, (getattr(self.config, name, None) for name in _TOP_K)), 1)
         share = -(-settings.global_batch // degrees.data_ranks)
         self.micro_batch = min(share, micro_batch_of(settings, self.recipe, share))
@@ -81,12 +89,13 @@ class _Estimate:
         self.tokens = share * settings.seq_len
         self.width = 4 if self.recipe.amp is None else 2  # Bytes of an activation.
         self.names = {module: name for name, module in model.named_modules()}
-        self.recomputed = [] if self.recipe.recompute is None else recomputed_modules(model, self.recipe.recompute)
 
     def forecast(self) -> Forecast:
-        alike = defaultdict(list)
-        for rank in range(self.degrees.ranks):
-            alike[tuple(self._held(kind, rank) for kind in self.kinds)].append(rank)
+        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        degrees = self.degrees  # Replicas repeat what the first ranks hold.
+        period = math.lcm(degrees.sharding * degrees.tensor, degrees.expert_sharding * degrees.expert)
+        for rank in range(period):
+            alike[tuple(kind.held(rank) for kind in self.kinds)] += range(rank, degrees.ranks, period)
         activations, sent = self._activations(), self._activations_sent()
         return Forecast(
             self.degrees,
@@ -94,29 +103,15 @@ class _Estimate:
             sum(math.prod(kind.shape) * count for kind, count in self.kinds.items() if kind.trained),
             self.micro_batch,
             self.micro_steps,
-            [(ranks, self._load(ranks[0], activations, sent)) for ranks in alike.values()],
+            [(sorted(ranks), self._load(ranks[0], activations, sent)) for ranks in alike.values()],
         )
 
-    def _held(self, kind: _Kind, rank: int, *, gathered: bool = False) -> int:
-        """The number of values on `rank`."""
-        degrees, cut, shape = self.degrees, kind.cut, list(kind.shape)
-        inner = degrees.expert if cut.expert else degrees.tensor
-        shards = degrees.expert_sharding if cut.expert else degrees.sharding
-        for dim, parts, index in (
-            (0 if cut.expert else cut.tensor, inner, rank % inner),
-            (None if gathered else cut.shard, shards, rank // inner % shards),
-        ):
-            if dim is not None:
-                each = -(-shape[dim] // parts)
-                shape[dim] = max(0, min(each, shape[dim] - each * index))
-        return math.prod(shape)
-
-    def _load(self, rank: int, activations: int, sent: dict[str, int]) -> Load:
+    def _load(self, rank: int, activations: int, sent: dict[str, int]) -> RankLoad:
         degrees, stage, steps = self.degrees, self.recipe.sharding_stage, self.micro_steps
         parameters = weights = gradients = 0
         synced = gathers = 0.0
         for kind, count in self.kinds.items():
-            held = self._held(kind, rank) * count
+            held = kind.held(rank) * count
             parameters, weights = parameters + held, weights + held * kind.size
             gradients += (trained := held * kind.size * kind.trained)
             copies = degrees.expert_replicas if kind.cut.expert else degrees.data_ranks
@@ -134,16 +129,14 @@ class _Estimate:
             "gathered": self._gathered(rank),
             "activations": activations,
         }
-        return Load(parameters, memory, sent | {"weights": round(gathers), "gradients": round(synced)})
+        return RankLoad(parameters, memory, sent | {"weights": round(gathers), "gradients": round(synced)})
 
     def _gathered(self, rank: int) -> int:
         """What sharding holds whole for a while, with the gradients that wait to be scattered."""
 
         def whole(module: nn.Module, trained_only: bool = False) -> int:
             kinds = (self.kind_of[p] for p in module.parameters() if p.requires_grad or not trained_only)
-            return sum(
-                self._held(kind, rank, gathered=True) * kind.size for kind in kinds if kind.cut.shard is not None
-            )
+            return sum(kind.held(rank, gathered=True) * kind.size for kind in kinds if kind.cut.shard is not None)
 
         blocks, stage = find_blocks(self.model), self.recipe.sharding_stage
         weights, gradients = [whole(block) for block in blocks], [whole(block, True) for block in blocks]
@@ -164,9 +157,9 @@ class _Estimate:
         size, tensor = 0.0, self.degrees.tensor
         module: Any
         for module in top.modules():
-            if holds_experts(module):
-                hidden, inner = self._sides(module)
-                size += self.top_k * (2 * hidden + (4 if module.has_gate else 2) * inner) * self.width / tensor
+            if layer := expert_layer(module):
+                inner = 2 * layer.sides(layer.projections[0])[1]
+                size += self.top_k * (2 * layer.hidden + inner) * self.width / tensor
             elif isinstance(module, nn.Linear):
                 style = STYLES[self.styles.get(self.names[module], "replicate")]
                 sides = [module.out_features, module.in_features]
@@ -184,10 +177,9 @@ class _Estimate:
         module: Any
         for module, name in self.names.items():
             forwards, style = 1 + (module in again), STYLES[self.styles.get(name, "replicate")]
-            if holds_experts(module):
-                hidden = self._sides(module)[0]
-                slots += 2 * (forwards + 1) * self.top_k * hidden / tensor
-                channels += (forwards + 1) * hidden
+            if layer := expert_layer(module):
+                slots += 2 * (forwards + 1) * self.top_k * layer.hidden / tensor
+                channels += (forwards + 1) * layer.hidden
             elif style.kind is nn.Embedding:
                 channels += module.embedding_dim * (1 if style.dim else 2)
             elif style.dim == 0:  # A sum sends twice what a gather does.
@@ -199,8 +191,3 @@ class _Estimate:
             "tokens": round(size * slots * (expert - 1) / expert),
             "tensor": round(size * channels * (tensor - 1) / tensor),
         }
-
-    def _sides(self, experts: Any) -> tuple[int, int]:
-        """The width of a token, and that inside an expert."""
-        _, rows, columns = experts.down_proj.shape
-        return (columns, rows) if experts.is_transposed else (rows, columns)

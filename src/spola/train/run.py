@@ -14,8 +14,7 @@ from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
 from spola.data.cache.entries import READING_VERSION
 from spola.group.team import team_of
-from spola.parallel.experts import exchange_of
-from spola.parallel.mesh import Mesh
+from spola.parallel.recipe import Recipe
 from spola.terminal import say
 from spola.train.data.inputs import read_inputs
 from spola.train.data.stream import Draw, Stream
@@ -23,13 +22,13 @@ from spola.train.identity import has_other_data, refuse_changes
 from spola.train.logs.exchange_log import ExchangeLog
 from spola.train.logs.progress import introduce, show_progress
 from spola.train.logs.sinks import Log, open_log
-from spola.train.model.build import build_mesh, build_model
+from spola.train.model.build import Blueprint, build_mesh, model_config
 from spola.train.model.special_tokens import name_special_tokens
 from spola.train.model.vocabulary import tokens_to_add
 from spola.train.output import Output
 from spola.train.sample_text import write_sample
 from spola.train.settings import DEMO_STEPS, PATHS, Settings
-from spola.train.signals import catching_signals
+from spola.train.signals import any_signal, catching_signals, count_signals
 from spola.train.step.evaluate import evaluate, require_examples_apart
 from spola.train.step.trainer import Trainer
 from spola.train.watchdog import Watchdog
@@ -54,25 +53,27 @@ class Outcome:
     """The signal that stopped the run, or 0."""
 
 
-def train(settings: Settings) -> Outcome:
+def train(settings: Settings, recipe: Recipe) -> Outcome:
     """Trains on the ranks of the default group, going on from the last checkpoint if there is one. Collective."""
     watchdog = Watchdog(settings.timeout)
     with watchdog.watching(), contextlib.ExitStack() as stack:
-        return _Run(settings, build_mesh(settings), stack, watchdog).execute()
+        return _Run(settings, recipe, stack, watchdog).execute()
 
 
 class _Run:
-    def __init__(self, settings: Settings, mesh: Mesh, stack: contextlib.ExitStack, watchdog: Watchdog) -> None:
+    def __init__(self, settings: Settings, recipe: Recipe, stack: contextlib.ExitStack, watchdog: Watchdog) -> None:
+        config = model_config(settings.model)
+        mesh = build_mesh(settings, recipe, config)
         self.settings, self.mesh, self.stack, self.watchdog = settings, mesh, stack, watchdog
         self.rank, self.ranks = team_of().rank, team_of().size
         if self.rank != 0:
             transformers.logging.set_verbosity_error()
         self.output = Output(settings)
-        self.inputs = inputs = read_inputs(settings)
+        self.inputs = inputs = read_inputs(settings, config)
         transformers.logging.disable_progress_bar()  # Downloads have shown theirs; the rest would come from every rank.
         told = {flag(name): value for name, value in vars(settings).items() if name not in PATHS}
         # Each host reads its own copy of the data, the model and the settings, and one may be stale.
-        terms = told | inputs.identity | {"--eval-data": inputs.held_out_name}
+        terms = told | {"the layout": recipe} | inputs.identity | {"--eval-data": inputs.held_out_name}
         team_of().agree("spola train", terms, "Give every host the same files and flags.")
         stack.enter_context(self.output.claimed())
         self.checkpoints = Checkpoints(
@@ -83,9 +84,9 @@ class _Run:
             base=settings.model if settings.lora else None,
         )
         self.added_tokens = tokens_to_add(settings, inputs, self.checkpoints)
-        model = build_model(settings, inputs.config, mesh, self.added_tokens)
-        name_special_tokens(model, settings, inputs.tokenizer, inputs.stop_ids)
-        self.trainer = Trainer(model, mesh, settings)
+        model = Blueprint(settings, config, self.added_tokens).build(recipe, mesh)
+        name_special_tokens(model.module, settings, inputs.tokenizer, inputs.stop_ids)
+        self.trainer = Trainer(model, settings)
         self.stream, self.exchange_log = Stream(inputs.data, settings, mesh), ExchangeLog(self.trainer)
         self.step, self.loss, self.stop_signal = 0, float("nan"), 0
         self.eval_loss: float | None = None
@@ -115,14 +116,13 @@ class _Run:
         sample = write_sample(self.trainer, self.inputs.tokenizer) if finished and not self.stop_signal else None
         if finished and self.rank == 0:
             self.output.export(self.checkpoints.path(self.step), self.step)
-        exchange = next(filter(None, map(exchange_of, self.trainer.model.modules())), None)
         return Outcome(
             step=self.step,
             steps=steps,
             steps_taken=self.step - first,
             loss=self.loss,
             eval_loss=self.eval_loss,
-            transport=None if exchange is None else exchange.transport,
+            transport=next((exchange.transport for exchange in self.trainer.exchanges), None),
             checkpoint=self.checkpoints.path(self.step),
             model=self.output.model if finished else None,
             adapter=self.output.adapter if finished else None,
@@ -177,17 +177,18 @@ class _Run:
         opening: dict[str, Any] = {"resumed_from": first} if first else {}
         if self.inputs.held_out and not first:  # There is nothing to save yet, so a signal ends this at once.
             opening["initial_eval_loss"] = evaluate(trainer, self.inputs.held_out)["eval_loss"]
-        with catching_signals(self.mesh.device) as caught, show_progress(first, steps, visible=self.rank == 0) as show:
+        with catching_signals() as caught, show_progress(first, steps, visible=self.rank == 0) as show:
             self.exchange_log.drop_waits()
             started = time.perf_counter()
             for draw in self.stream.draws(epochs):
-                record = self._take_step(draw, steps, started) | opening
+                record = self._take_step(draw, steps, started, caught) | opening
                 if self.inputs.held_out and (self.step == steps or _divides(settings.eval_every, self.step)):
                     record |= self._evaluate(self.inputs.held_out)
+                    self.stop_signal = any_signal(self.mesh.sum_all(count_signals(caught, self.mesh.device)))
                 opening, started = {}, time.perf_counter()
-                if stop_signal := caught():
-                    self.stop_signal, last = stop_signal, self.step
-                    self._say(f"{signal.Signals(stop_signal).name}: saving step {self.step}, then leaving.")
+                if self.stop_signal:
+                    last = self.step
+                    self._say(f"{signal.Signals(self.stop_signal).name}: saving step {self.step}, then leaving.")
                 exchanged = self.exchange_log.after_step(self.step, is_last=self.step == last)
                 if self.log is not None:
                     self.log.append(record | {"samples": draw.samples}, exchanged)
@@ -201,11 +202,11 @@ class _Run:
                     self.checkpoints.reserve(trainer.model, trainer.optimizer)
                 self.checkpoints.poll()
 
-    def _take_step(self, draw: Draw, steps: int, started: float) -> dict[str, Any]:
+    def _take_step(self, draw: Draw, steps: int, started: float, caught: set[int]) -> dict[str, Any]:
         self.watchdog.stage = f"in step {self.step + 1}"
         lr = self.settings.learning_rate(self.step + 1, steps)
-        self.trainer.reseed(self.step, self.mesh.rank)  # So dropout has no state to save.
-        result = self.trainer.step(draw.batch, lr)
+        self.trainer.reseed(self.step, self.mesh.data_rank)  # So dropout has no state to save.
+        result = self.trainer.step(draw.batch, lr, caught)
         if not result.is_finite:
             self.checkpoints.wait()  # A save still in flight is of an earlier, sound step.
             raise FloatingPointError(
@@ -214,6 +215,7 @@ class _Run:
                 f"with --skip-positions {draw.start}:{draw.end}."
             )
         self.step, self.stream.position, self.loss = self.step + 1, draw.end, result.loss
+        self.stop_signal = result.signal
         self.watchdog.stage = f"after step {self.step}"
         seconds = time.perf_counter() - started
         return {

@@ -20,14 +20,7 @@ def write_sample(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None) ->
     length = max(1, min(_SAMPLE_TOKENS, settings.seq_len - tokens.shape[1]))
     trainer.reseed("sample")
     model: Any = trainer.model.eval()
-    with trainer.autocast():  # A fixed length, as every rank must call the model equally often.
-        tokens = model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            do_sample=True,
-            temperature=0.6,
-            min_new_tokens=length,
-            max_new_tokens=length,
-            output_router_logits=False,
-        )
+    lengths = {"min_new_tokens": length, "max_new_tokens": length}  # Every rank must call the model equally often.
+    options = {"do_sample": True, "temperature": 0.6, "output_router_logits": False}
+    tokens = model.generate(tokens, attention_mask=torch.ones_like(tokens), **lengths, **options)
     return str(tokenizer.decode(tokens[0], skip_special_tokens=True))

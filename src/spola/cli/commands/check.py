@@ -8,7 +8,7 @@ import math
 import sys
 from dataclasses import dataclass
 
-from spola.cli.run_options import RunOptions, from_config_file, launch_run, place, settings_of
+from spola.cli.run_options import RunOptions, from_files, launch_run, settings_of
 from spola.cli.table import print_records
 
 
@@ -21,17 +21,17 @@ class Options(RunOptions):
     """Print JSON in place of a table."""
 
 
-defaults = from_config_file
+defaults = from_files
 
 
 def run(options: Options) -> None:
     if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
         sys.exit(f"--tolerance is {options.tolerance}, but it must be a number of at least 0.")
-    settings, devices = place(settings_of(options))
+    settings, recipe = settings_of(options)
 
     from spola.train.check import check
 
-    comparison = launch_run(check, settings, devices, options.tolerance)
+    comparison = launch_run(check, settings, recipe, options.tolerance)
     if comparison is None:
         return
     records = [

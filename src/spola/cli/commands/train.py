@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from spola import limits
-from spola.cli.run_options import RunOptions, from_config_file, launch_run, place, settings_of
+from spola.cli.run_options import RunOptions, from_files, launch_run, settings_of
+from spola.parallel.recipe import Recipe
 from spola.terminal import printable
 from spola.train.settings import Settings
 
@@ -26,35 +27,34 @@ class Options(RunOptions):
     """Print the mesh, and what each of --ranks would hold and send, without reading weights or starting ranks."""
 
 
-defaults = from_config_file
+defaults = from_files
 
 
 def run(options: Options) -> None:
-    settings = settings_of(options)
+    settings, recipe = settings_of(options)
     if options.preview is not None:
         _preview(settings, options.preview)
     if options.dry_run:
-        _dry_run(settings)
+        _dry_run(settings, recipe)
     if options.preview is not None or options.dry_run:
         return
-    settings, devices = place(settings)
 
     from spola.train.run import train
 
-    outcome = launch_run(train, settings, devices)
+    outcome = launch_run(train, settings, recipe)
     if outcome is not None:
         print(printable("\n".join(_report(outcome))))
         if outcome.signal:
             sys.exit(128 + outcome.signal)
 
 
-def _dry_run(settings: Settings) -> None:
+def _dry_run(settings: Settings, recipe: Recipe) -> None:
     from spola.cli.forecast import print_forecast
     from spola.launch import choose_devices
     from spola.train.dry_run import forecast
 
     ranks = settings.ranks or int(os.environ.get("WORLD_SIZE", 0)) or choose_devices(settings.device, None).ranks
-    print_forecast(forecast(settings, ranks), settings.seq_len)
+    print_forecast(forecast(settings, recipe, ranks), settings.seq_len)
 
 
 def _preview(settings: Settings, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Merges a PEFT adapter into a model whose experts are spread."""
+"""Reads a saved PEFT adapter, and merges it into a model whose experts are spread."""
 
 import json
 import tempfile
@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from spola.compat.dtensor import local
+from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import read_fields
 from spola.models.pretrained.hub import find_file
-from spola.parallel.experts import local_experts
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "arrow_config")
@@ -26,7 +26,7 @@ def read_adapter(adapter: str) -> PeftConfig:
     fields = read_fields(adapter, _CONFIG) or {}
     if fields.get("peft_type") != "LORA":
         raise ValueError(f"{adapter} is not a LoRA adapter. Merge it into its model with PEFT first.")
-    for name in filter(fields.get, _UNMERGEABLE):
+    if name := next(filter(fields.get, _UNMERGEABLE), None):
         raise ValueError(f"{adapter} sets {name}, so it cannot be merged into its model. Run it with PEFT.")
     if not find_file(adapter, _WEIGHTS):  # PEFT would unpickle a .bin.
         raise ValueError(f"{adapter} has no {_WEIGHTS}. Save the adapter with safe_serialization=True.")
@@ -55,10 +55,10 @@ def merge_adapter(model: PreTrainedModel, adapter: str) -> None:
         model.config.tie_word_embeddings = False
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, ParamWrapper) and (experts := local_experts(child.get_base_layer())) is not None:
+            if isinstance(child, ParamWrapper) and (layer := expert_layer(child.get_base_layer())):
                 left, right, scale = child.get_delta_factors("default")
                 with torch.no_grad():
-                    for weight, expert in zip(local(child.get_param()), experts, strict=True):
+                    for weight, expert in zip(local(child.get_param()), layer.held, strict=True):
                         weight += left[expert].float() @ right[expert].float() * scale
                 setattr(parent, name, child.get_base_layer())
     try:

@@ -1,5 +1,6 @@
 """Reads what lies beside a model's weights, in a folder or on the Hub. No code from there is run."""
 
+import copy
 import hashlib
 import json
 from pathlib import Path
@@ -7,7 +8,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from spola.models.pretrained.hub import find_file, resolve, weight_files
@@ -82,3 +91,10 @@ def weights_fingerprint(name: str) -> str:
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged ({error}). Fetch or save the model again.") from error
     return hashlib.sha256(b"".join(starts[key] for key in sorted(starts))).hexdigest()[:16]
+
+
+def meta_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The whole model, without values."""
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+    return model

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from spola.compat.tensors import tree_map_only
-from spola.parallel.plan.cuts import replace_parameters
+from spola.parallel.weights.cutting import replace_parameters
 
 
 def keep_masters(model: nn.Module) -> None:

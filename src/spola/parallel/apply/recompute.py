@@ -1,38 +1,12 @@
 """Activation checkpointing: a module keeps only its inputs, and runs again during backward."""
 
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
-
-from spola.models.expert_layer import holds_experts
-from spola.parallel.plan.blocks import find_blocks
-
-
-def recomputed_modules(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
-    """The modules with these names or ends of names, in which `*` is any text; with no names, every block."""
-    if not names:
-        return find_blocks(model) or [model]
-    modules = dict(model.named_modules())
-    chosen: dict[nn.Module, None] = {}
-    for pattern in names:
-        found = [name for name in modules if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
-        if not found:
-            raise ValueError(
-                f"recompute_configs has the checkpoint {pattern!r}, but no module has that name. Their names begin "
-                f"with: {', '.join(list(modules)[1:10])}."
-            )
-        for name in found:
-            # The router goes with its experts, and a list stands for its members.
-            name = name.rpartition(".")[0] if holds_experts(modules[name]) else name
-            is_list = isinstance(modules[name], nn.ModuleList | nn.ModuleDict)
-            chosen |= dict.fromkeys(modules[name].children() if is_list else [modules[name]])
-    inner = {below for module in chosen for below in module.modules() if below is not module}
-    return [module for module in chosen if module not in inner]
 
 
 def recompute(module: nn.Module) -> None:

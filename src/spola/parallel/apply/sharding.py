@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 
-from spola.compat.dtensor import like, values
+from spola.compat.dtensor import as_part_of, like, values
 from spola.compat.tensors import is_view, tree_any_only, tree_leaves, tree_map_only
-from spola.models.expert_layer import holds_experts
 from spola.parallel.mesh import Mesh
+from spola.parallel.plan import ModelPlan
 from spola.parallel.plan.blocks import declared_blocks, find_blocks
-from spola.parallel.plan.cuts import Cut, replace_parameters, sharding_mesh
+from spola.parallel.plan.cuts import Cut
+from spola.parallel.weights.cutting import replace_parameters, sharding_mesh
 
 _SCATTERS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # Not in torch 2.11.
 
@@ -29,8 +30,9 @@ class Sharding:
     stage 2 it keeps the block from one to the other; stage 1 also keeps whole gradients while they accumulate.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh, cuts: Mapping[str, Cut], stage: int, factor: float) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, plan: ModelPlan, stage: int, factor: float) -> None:
         self._stage, self._mesh = stage, mesh
+        cuts, experts = plan.cuts, [layer.module for layer in plan.layers.values()]
         self.on_gradient: Callable[[nn.Parameter], None] = lambda _: None
         """Is told of a sharded parameter whenever its gathered form has received a gradient."""
         self._watched: set[Tensor] = set()
@@ -41,9 +43,9 @@ class Sharding:
         replace_parameters(model, lambda name, p: _stand_in(p, cuts[name], mesh) if name in shards else p)
         cut_of: dict[Tensor, Cut] = {p: cuts[name] for name, p in model.named_parameters() if name in shards}
         self._units: dict[Any, list[str]] = {}
-        for unit, names in _units(model, cut_of).items():
+        for unit, names in _units(model, experts, cut_of).items():
             own = {unit.get_parameter(name) for name in names}
-            whole = mesh.sharded_experts if holds_experts(unit) else mesh.dense
+            whole = mesh.sharded_experts if unit in experts else mesh.dense
             assert whole is not None
             unit.register_forward_hook(_copy_views)
             if not _SCATTERS_UNUSED:
@@ -109,11 +111,11 @@ class Sharding:
                 )
 
 
-def _units(model: nn.Module, cuts: Mapping[Tensor, Cut]) -> dict[nn.Module, list[str]]:
+def _units(model: nn.Module, experts: list[nn.Module], cuts: Mapping[Tensor, Cut]) -> dict[nn.Module, list[str]]:
     """The modules that FSDP2 wraps, inner ones first, with the names of the parameters that each gathers."""
     places = Counter(_held(model))
     left, units = set(cuts), {}
-    for unit in [*filter(holds_experts, model.modules()), *find_blocks(model), model]:
+    for unit in [*experts, *find_blocks(model), model]:
         inside = Counter(_held(unit))  # A weight that is tied to one outside is left to the root.
         own = {name: p for name, p in unit.named_parameters() if p in left and inside[p] == places[p]}
         left -= set(own.values())
@@ -128,13 +130,11 @@ def _held(module: nn.Module) -> list[Tensor]:
 
 def _stand_in(parameter: Tensor, cut: Cut, mesh: Mesh) -> nn.Parameter:
     """The parameter before sharding, without values."""
-    shape, axis, dim = list(parameter.shape), *(("expert", 0) if cut.expert else ("tensor", cut.tensor))
-    whole = result = torch.empty(shape, dtype=parameter.dtype, device="meta")
+    shape = cut.gathered.layout.local_shape(parameter.shape, mesh.team.rank)
     grid = mesh.sharded_experts if cut.expert else mesh.dense
-    if dim is not None and grid is not None:
-        shape[dim] = values(parameter).shape[dim]
-        part = whole.new_empty(shape)
-        result = DTensor.from_local(part, grid[axis], [Shard(dim)], shape=whole.shape, stride=whole.stride())
+    result = torch.empty(shape, dtype=parameter.dtype, device="meta")
+    if cut.inner is not None and grid is not None:
+        result = as_part_of(parameter.shape, result, grid["expert" if cut.expert else "tensor"], [Shard(cut.inner)])
     return nn.Parameter(result, parameter.requires_grad)
 
 

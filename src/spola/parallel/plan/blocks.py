@@ -1,11 +1,12 @@
 """The blocks of a model, which are the units of sharding and of recomputation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
 from torch import nn
 
 from spola.compat.transformers_models import block_class_names
-from spola.models.expert_layer import holds_experts
+from spola.models.expert_layer import expert_layer, expert_layers
 
 
 def declared_blocks(model: nn.Module) -> list[nn.Module]:
@@ -26,9 +27,32 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
-        if holds_experts(child) or "expert" in name.lower():  # Which of a list of experts run differs by rank.
+        if expert_layer(child) or "expert" in name.lower():  # Which of a list of experts run differs by rank.
             continue
         if not isinstance(module, nn.ModuleList | nn.Sequential) or type(child).forward is nn.Module.forward:
             yield from _members(child)
         elif next(child.parameters(), None) is not None:
             yield child
+
+
+def recomputed_modules(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    """The modules with these names or ends of names, in which `*` is any text; with no names, every block."""
+    if not names:
+        return find_blocks(model) or [model]
+    modules = dict(model.named_modules())
+    layers = expert_layers(model)
+    chosen: dict[nn.Module, None] = {}
+    for pattern in names:
+        found = [name for name in modules if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+        if not found:
+            raise ValueError(
+                f"recompute_configs has the checkpoint {pattern!r}, but no module has that name. Their names begin "
+                f"with: {', '.join(list(modules)[1:10])}."
+            )
+        for name in found:
+            # The router goes with its experts, and a list stands for its members.
+            name = name.rpartition(".")[0] if name in layers else name
+            is_list = isinstance(modules[name], nn.ModuleList | nn.ModuleDict)
+            chosen |= dict.fromkeys(modules[name].children() if is_list else [modules[name]])
+    inner = {below for module in chosen for below in module.modules() if below is not module}
+    return [module for module in chosen if module not in inner]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 from spola.compat.transformers_models import own_tensor_plan
-from spola.models.expert_layer import holds_experts
+from spola.models.expert_layer import expert_layers
 from spola.parallel.degrees import Degrees, nearest_divisors
 
 TensorPlan = Mapping[str, str | ParallelStyle]
@@ -40,13 +40,9 @@ STYLES = {  # By transformers' names.
 }
 
 
-def tensor_styles(model: nn.Module, degrees: Degrees, plan: TensorPlan | None = None) -> dict[str, str]:
-    """The style of each module that the plan names. Raises ValueError if plan or degree do not fit the model."""
-    if degrees.tensor == 1:
-        return {}
-    modules = dict(model.named_modules())
-    experts = tuple(f"{name}." for name, module in modules.items() if holds_experts(module))
-    styles: dict[str, str] = {}
+def match_plan(model: nn.Module, plan: TensorPlan | None = None) -> Iterator[tuple[str, object, str]]:
+    """Each module outside the experts that `plan`, or else the model's own, names: with the style and the pattern."""
+    modules, experts = dict(model.named_modules()), tuple(f"{name}." for name in expert_layers(model))
     for pattern, style in (_own_plan(modules) if plan is None else plan).items():
         matches = re.compile(re.escape(pattern).replace(r"\*", "[^.]*")).fullmatch
         names = [name for name in modules if matches(name) and not f"{name}.".startswith(experts)]
@@ -56,8 +52,17 @@ def tensor_styles(model: nn.Module, degrees: Degrees, plan: TensorPlan | None = 
                 f"The tensor plan has {pattern!r}, but that matches no layer outside the experts. The model's layers "
                 f"begin with: {', '.join(layers[:8])}."
             )
-        for name in names:
-            styles.update(_through_adapters(name, modules[name], _name_of(style, modules[name], pattern)))
+        yield from ((name, style, pattern) for name in names)
+
+
+def tensor_styles(model: nn.Module, degrees: Degrees, plan: TensorPlan | None = None) -> dict[str, str]:
+    """The style of each module that the plan names. Raises ValueError if plan or degree do not fit the model."""
+    if degrees.tensor == 1:
+        return {}
+    modules = dict(model.named_modules())
+    styles: dict[str, str] = {}
+    for name, given, pattern in match_plan(model, plan):
+        styles.update(_through_adapters(name, modules[name], _name_of(given, modules[name], pattern)))
     if not styles and plan is None:
         raise ValueError(
             f"The tensor-parallel size is {degrees.tensor}, but {type(model).__name__} has no tensor plan. Use 1, or "

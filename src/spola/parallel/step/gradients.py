@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from spola.compat.autograd import at_end_of_backward, fills_grad, in_backward
-from spola.compat.tensors import tree_leaves
+from spola.compat.dtensor import values
+from spola.compat.tensors import multiply_each, tree_leaves
 from spola.parallel.apply.sharding import Sharding
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan.cuts import Cut
 from spola.parallel.step.buckets import Bucket, fill_buckets
-from spola.parallel.step.update import scale_gradients
 from spola.tracing import traced
 
 
@@ -175,5 +175,10 @@ def _copies(cut: Cut, mesh: Mesh) -> dist.ProcessGroup | None:
         return None
     if cut.expert and mesh.degrees.expert > 1:  # Its gradient already covers every token of its expert group.
         return mesh.experts.get_group("replica") if mesh.experts.ndim > 1 else None
-    group = mesh.everyone if cut.expert or cut.partial else mesh.data
+    group = mesh.team.group() if cut.expert or cut.partial else mesh.data
     return group if group is not None and group.size() > 1 else None
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    if abs(factor - 1) > 1e-12 and (gradients := [values(p.grad) for p in parameters if p.grad is not None]):
+        multiply_each(gradients, factor)

@@ -1,46 +1,53 @@
 """Draws a new model's weights, so that they depend on the seed, the parameter's name and the expert's id alone."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from spola.compat.dtensor import like, local
 from spola.compat.transformers_models import apply_initialisation_rules, mark_initialised
-from spola.parallel.experts import local_experts
+from spola.models.expert_layer import expert_layer
+from spola.models.pretrained.files import meta_model
+from spola.models.seeds import derive_seed
+from spola.parallel.mesh import Mesh
+from spola.parallel.plan.cuts import Cut
+from spola.parallel.weights.cutting import apply_cut
 
 
-def derive_seed(*parts: object) -> int:
-    """A seed that has nothing in common with that of any other `parts`."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+@dataclass(frozen=True)
+class Drawn:
+    """A causal language model whose values are drawn by its own rules, on the CPU, a parameter at a time."""
 
+    config: PreTrainedConfig
+    seed: int
 
-def initialise(model: PreTrainedModel, seed: int, device: torch.device, cut: Callable[[str, Tensor], Tensor]) -> None:
-    """Gives values to a model on the meta device, by the model's own rules. Values are drawn on the CPU.
+    def outline(self) -> PreTrainedModel:
+        return meta_model(self.config)
 
-    `cut(name, parameter)` gives what this rank keeps of each, before the next is drawn.
-    """
-    tensors, values = dict(chain(model.named_parameters(), model.named_buffers())), {}
-    for tensor in tensors.values():
-        mark_initialised(tensor)  # That is quicker than drawing on meta.
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for name, tensor in tensors.items():
-            value = torch.empty_like(local(tensor), device="cpu")
-            experts = local_experts(model.get_submodule(name.rpartition(".")[0]))
-            if experts is not None and isinstance(tensor, nn.Parameter):
-                for place, expert in enumerate(experts):
-                    _draw(model, name, value[place : place + 1], derive_seed(seed, name, expert))
-            else:
-                _draw(model, name, value, derive_seed(seed, name))
-            value = like(tensor, value.to(device))
-            is_parameter = isinstance(tensor, nn.Parameter)
-            values[tensor] = cut(name, nn.Parameter(value, tensor.requires_grad)) if is_parameter else value
-    for module in model.modules():
-        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            setattr(module, name, values[tensor])  # By identity, which keeps tied weights tied.
+    def fill(self, model: Any, cuts: Mapping[str, Cut], mesh: Mesh) -> None:
+        tensors, values = dict(chain(model.named_parameters(), model.named_buffers())), {}
+        for tensor in tensors.values():
+            mark_initialised(tensor)  # That is quicker than drawing on meta.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for name, tensor in tensors.items():
+                if name in cuts and (layer := expert_layer(model.get_submodule(name.rpartition(".")[0]))):
+                    value = torch.empty(len(layer.held), *tensor.shape[1:], dtype=tensor.dtype, device="cpu")
+                    for place, expert in enumerate(layer.held):
+                        _draw(model, name, value[place : place + 1], derive_seed(self.seed, name, expert))
+                    value = layer.spread(value.to(mesh.device))
+                else:
+                    _draw(model, name, value := torch.empty_like(tensor, device="cpu"), derive_seed(self.seed, name))
+                    value = value.to(mesh.device)
+                if isinstance(tensor, nn.Parameter):
+                    value = apply_cut(nn.Parameter(value, tensor.requires_grad), cuts[name], mesh)
+                values[tensor] = value
+        for module in model.modules():
+            for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                setattr(module, name, values[tensor])  # By identity, which keeps tied weights tied.
 
 
 def _draw(model: PreTrainedModel, name: str, target: Tensor, seed: int) -> None:

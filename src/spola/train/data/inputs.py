@@ -14,7 +14,7 @@ from spola.data import Corpus, Examples, Mixture, byte_tokenizer, load_samples, 
 from spola.data.corpus.notes import BadRecordsError
 from spola.data.text.tokenising import NoTokenizerError
 from spola.models.pretrained.files import weights_fingerprint
-from spola.train.model.build import hub_commits, model_config, model_tokenizer, reads_bytes
+from spola.train.model.build import hub_commits, model_tokenizer, reads_bytes
 from spola.train.model.vocabulary import new_tokens
 from spola.train.settings import Settings
 
@@ -59,8 +59,7 @@ def name_of(corpus: Corpus | Examples) -> str:
     return f"{corpus.fingerprint}/{corpus.seq_len}/{getattr(corpus, 'pack', True)}"
 
 
-def read_inputs(settings: Settings, *, with_weights: bool = True) -> Inputs:
-    config = model_config(settings.model)
+def read_inputs(settings: Settings, config: PreTrainedConfig, *, with_weights: bool = True) -> Inputs:
     vocabulary = config.get_text_config().vocab_size
     own = model_tokenizer(settings)
     tokenizer = byte_tokenizer() if own is None and reads_bytes(settings, vocabulary) else own

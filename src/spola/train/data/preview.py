@@ -10,12 +10,13 @@ from spola.terminal import printable
 from spola.train.data.inputs import Inputs, read_inputs
 from spola.train.data.stream import Draw, Stream
 from spola.train.data.summary import describe_data
+from spola.train.model.build import model_config
 from spola.train.settings import Settings
 
 
 def preview(settings: Settings, count: int) -> Iterator[str]:
     """Lines of text. It needs neither ranks nor the model's weights."""
-    inputs = read_inputs(settings, with_weights=False)
+    inputs = read_inputs(settings, model_config(settings.model), with_weights=False)
     yield from describe_data(settings, inputs)
     yield "The loss is taken on the tokens in ⟦ ⟧."
     stream = Stream(inputs.data, dataclasses.replace(settings, global_batch=1), Mesh())

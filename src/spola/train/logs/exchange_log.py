@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spola.parallel.experts import exchange_of
 from spola.train.step.trainer import Trainer
 
 _LARGEST_SIDE = 32  # Of the table of waits. Beyond it, neighbouring ranks share a row and a column.
@@ -18,9 +17,8 @@ class ExchangeLog:
 
     def __init__(self, trainer: Trainer) -> None:
         self._objective, self._device = trainer.objective, trainer.mesh.device
-        self._exchanges = [exchange for module in trainer.model.modules() if (exchange := exchange_of(module))]
-        spread = trainer.mesh.experts
-        self._peers = [] if spread is None else dist.get_process_group_ranks(spread.get_group("expert"))
+        self._exchanges = trainer.exchanges
+        self._peers = list(self._exchanges[0].team.names) if self._exchanges else []
         self._every = trainer.settings.stats_every * -(-self._objective.counts.numel() // _COUNTS_A_LINE)
         self._rows, self._waited = torch.zeros_like(self._objective.counts), torch.zeros(len(self._peers)).double()
         self._steps = 0

@@ -9,7 +9,6 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from spola.parallel.experts import exchange_of
 from spola.train.data.inputs import Inputs
 from spola.train.data.summary import describe_data
 from spola.train.step.trainer import Trainer
@@ -31,7 +30,7 @@ def introduce(trainer: Trainer, inputs: Inputs, ranks: int, steps: int) -> Itera
     if positions and settings.seq_len > positions:
         yield f"--seq-len is {settings.seq_len}, but the model was made for {positions} positions."
     wants_balance = settings.balance == "global" or (settings.balance == "sequence" and settings.draws_weights)
-    if not any(map(exchange_of, trainer.model.modules())):
+    if not trainer.layers:
         yield "The model has no experts in transformers' common convention, so every rank holds all of it."
     elif wants_balance and not (objective.balance_coef or settings.bias_rate):
         way = "--bias-rate 0.001 or --balance-coef" if objective.routing.has_biases else "--balance-coef"

@@ -1,29 +1,35 @@
 """Turns settings into a run's config, tokenizer, mesh and model."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from spola.arguments import flag
+from spola.group.team import team_of
 from spola.kernels.grouped.linear import widen_linear
+from spola.models.lora.adapters import add_adapters
 from spola.models.lora.token_rows import add_token_rows
-from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
+from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, meta_model, read_config, read_tokenizer
 from spola.models.pretrained.hub import commit_of, pin, split_revision
 from spola.models.pretrained.tokenizer_file import read_tokenizer_file
 from spola.models.pretrained.vocabulary import with_vocabulary
-from spola.parallel.build import require_fit
-from spola.parallel.mesh import Mesh, mesh_of, world_size
-from spola.parallel.weights.loading import load_model, meta_model, new_model
-from spola.train.model.lora import add_adapters, outline_adapters
-from spola.train.model.vocabulary import new_tokens, original_tokenizer
-from spola.train.recipe import recipe_of
+from spola.parallel.apply.precision import keep_masters
+from spola.parallel.build import ParallelModel, build
+from spola.parallel.mesh import Mesh, mesh_of
+from spola.parallel.plan import plan
+from spola.parallel.recipe import Recipe
+from spola.parallel.weights import Source
+from spola.parallel.weights.initialise import Drawn
+from spola.parallel.weights.pretrained import Pretrained
+from spola.train.model.trained import freeze_all_but, weights_to_adapt
+from spola.train.model.vocabulary import original_tokenizer
 from spola.train.settings import Settings
-from spola.train.step.routing import BIASES
+from spola.train.step.routing import widen_biases
 
 _BUILT_IN_MODEL: dict[str, Any] = {
     "vocab_size": 256,
@@ -40,74 +46,53 @@ _BUILT_IN_MODEL: dict[str, Any] = {
 }
 
 
-def build_mesh(settings: Settings) -> Mesh:
+def build_mesh(settings: Settings, recipe: Recipe, config: PreTrainedConfig) -> Mesh:
     """Refuses a layout that does not fit the ranks or the model, before any data or weights are read. Collective."""
-    recipe = recipe_of(settings)
-    degrees = recipe.degrees(world_size())
-    require_fit(meta_model(model_config(settings.model)), degrees, recipe)
+    degrees = recipe.degrees(team_of().size)
+    plan(meta_model(config), recipe, degrees)
     return mesh_of(degrees, "cuda" if settings.device == "cuda" else "cpu")
 
 
-def outline_model(settings: Settings) -> PreTrainedModel:
-    """The shapes and types of `build_model`'s result, whole and on the meta device, if the data has any new tokens."""
-    config = model_config(settings.model)
-    vocabulary = config.get_text_config().vocab_size
-    added = new_tokens(settings, model_tokenizer(settings), vocabulary)
-    model = meta_model(with_vocabulary(config, max(added, default=-1) + 1), _stored_type(settings, config))
-    if settings.lora:
-        outline_adapters(model, settings.lora, settings.lora_targets)
-        if added:
-            add_token_rows(model, added, vocabulary)
-    else:
-        _choose_trained(model, settings.train_only)
-    return model
+@dataclass(frozen=True)
+class Blueprint:
+    """The model that settings ask for. The tokens `added` get rows where `config` has none, and train under LoRA."""
 
+    settings: Settings
+    config: PreTrainedConfig
+    added: Sequence[int] = ()
 
-def build_model(settings: Settings, config: PreTrainedConfig, mesh: Mesh, added: Sequence[int] = ()) -> PreTrainedModel:
-    """The distributed model, with the parameters to train in float32 and the others frozen. Collective.
+    def build(self, recipe: Recipe, mesh: Mesh) -> ParallelModel:
+        """Collective."""
+        return build(self._source(), recipe, mesh, prepare=self._prepare)
 
-    The tokens `added` get rows where `config` has none, and their rows train under LoRA too.
-    """
-    size = max(added, default=-1) + 1
-    if settings.draws_weights:
-        model = new_model(with_vocabulary(config, size), mesh, seed=settings.seed)
-    else:
-        dtype, is_frozen = _stored_type(settings, config), bool(settings.lora)
-        model = load_model(str(settings.model), config, mesh, dtype=dtype, vocabulary=size, zero_rows=is_frozen)
-    if settings.lora:
-        add_adapters(model, mesh, settings.lora, settings.alpha, settings.lora_targets, settings.seed)
-        if added:
-            add_token_rows(model, added, config.get_text_config().vocab_size)
-    else:
-        _choose_trained(model, settings.train_only)
-    if settings.dtype == "bfloat16":
-        for module in model.modules():
+    def outline(self) -> nn.Module:
+        """The same shapes and types, whole and on the meta device."""
+        self._prepare(model := self._source().outline())
+        keep_masters(model)
+        return model
+
+    def _source(self) -> Source:
+        settings, config, size = self.settings, self.config, max(self.added, default=-1) + 1
+        if settings.draws_weights:
+            return Drawn(with_vocabulary(config, size), settings.seed)
+        # Frozen weights need no masters, so they stay in bfloat16 where that is how they were saved.
+        dtype = torch.bfloat16 if settings.dtype == "bfloat16" and config.dtype == torch.bfloat16 else torch.float32
+        return Pretrained(str(settings.model), config, dtype, size, zero_rows=bool(settings.lora))
+
+    def _prepare(self, model: nn.Module) -> None:
+        settings = self.settings
+        if settings.lora:
+            weights = weights_to_adapt(model, settings.lora_targets)
+            add_adapters(model, weights, settings.lora, settings.alpha, settings.seed)
+            if self.added:
+                add_token_rows(model, self.added, self.config.get_text_config().vocab_size)
+        else:
+            freeze_all_but(model, settings.train_only)
+        if settings.bias_rate:
+            widen_biases(model)
+        for module in model.modules() if settings.dtype == "bfloat16" else ():
             if type(module) is nn.Linear:
                 widen_linear(module)
-    return model
-
-
-def _stored_type(settings: Settings, config: PreTrainedConfig) -> torch.dtype:
-    """Frozen weights need no masters, so they stay in bfloat16 where that is how they were saved."""
-    halved = settings.dtype == "bfloat16" and config.dtype == torch.bfloat16 and not settings.draws_weights
-    return torch.bfloat16 if halved else torch.float32
-
-
-def _choose_trained(model: nn.Module, patterns: Sequence[str]) -> None:
-    everything = model.named_parameters(remove_duplicate=False)
-    # Some routers' biases are parameters, but they get no gradient, and weight decay must not move them.
-    named = {name: parameter for name, parameter in everything if not name.endswith(BIASES)}
-    trained = set()
-    for pattern in patterns or ("*",):
-        matches = {parameter for name, parameter in named.items() if fnmatchcase(name, f"*{pattern}*")}
-        if not matches:
-            examples = ", ".join(list(named)[:12])
-            raise ValueError(f"--train-only {pattern} matches no parameter. Their names begin with: {examples}.")
-        trained |= matches
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter in trained)
-        if parameter.requires_grad and parameter.dtype != torch.float32:
-            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))  # Tied weights stay tied.
 
 
 def model_config(name: str | None) -> PreTrainedConfig:

@@ -15,7 +15,7 @@ from spola.train.step.trainer import Trainer
 @contextlib.contextmanager
 def _evaluating(trainer: Trainer) -> Iterator[None]:
     trainer.model.eval()
-    with torch.no_grad(), trainer.autocast():
+    with torch.no_grad():
         yield
     trainer.model.train()
 
@@ -26,13 +26,15 @@ def evaluate(trainer: Trainer, data: Mixture) -> dict[str, Any]:
     Every sample is run by exactly one data rank; a rank that has none left runs padding.
     """
     settings, mesh = trainer.settings, trainer.mesh
-    micro_batch = micro_batch_of(settings, trainer.recipe, -(-settings.global_batch // mesh.size))
+    micro_batch = micro_batch_of(settings, trainer.recipe, -(-settings.global_batch // mesh.data_size))
     sums = torch.zeros(len(data.corpora), 3, dtype=torch.float64, device=mesh.device)
     with _evaluating(trainer):
         for corpus, own in zip(data.corpora, sums, strict=True):
             count = min(len(corpus), settings.eval_samples or len(corpus))
-            for start in range(0, count, micro_batch * mesh.size):
-                places = range(start, min(count, start + micro_batch * mesh.size))[mesh.rank :: mesh.size]
+            for start in range(0, count, micro_batch * mesh.data_size):
+                places = range(start, min(count, start + micro_batch * mesh.data_size))[
+                    mesh.data_rank :: mesh.data_size
+                ]
                 batch = corpus.batch([place * len(corpus) // count for place in places])
                 own[0] += trainer.objective.summed_token_loss(batch)
                 own[1] += int((batch.labels != IGNORED).sum())

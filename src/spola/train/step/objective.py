@@ -5,25 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import PreTrainedModel
 
 from spola.data.batch import IGNORED, Batch
-from spola.parallel.mesh import Mesh
+from spola.parallel.build import ParallelModel
 from spola.train.settings import Settings
 from spola.train.step import losses
 from spola.train.step.routing import Routing
 
 
 class Objective:
-    """A step is `begin`, any number of `loss`, `end`, and `commit` if the optimizer took it.
+    """A step is `begin`, any number of `loss`, `own_sums`, `end`, and `commit` if the optimizer took it.
 
     `counts` [L, E] holds the tokens that chose each expert of each layer in the step, over all ranks once it has ended.
     """
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh, settings: Settings) -> None:
-        self._model: Any = model
-        self._mesh, self._settings = mesh, settings
-        self.routing = Routing(model)
+    def __init__(self, parallel: ParallelModel, settings: Settings) -> None:
+        self._model = model = parallel.module
+        self._mesh, self._settings = parallel.mesh, settings
+        self.routing = Routing(model, parallel.layers)
         self._has_own_balance = hasattr(model, "router_aux_loss_coef")
         own = getattr(model, "router_aux_loss_coef", 0.0)
         self.balance_coef: float = own if settings.balance_coef is None else settings.balance_coef
@@ -34,21 +33,20 @@ class Objective:
                 f"--balance global, --balance-coef and --z-loss need experts in transformers' common convention, but "
                 f"{type(model).__name__} has none. Leave them out."
             )
-        if settings.bias_rate:
-            if not self.routing.has_biases:
-                raise ValueError(f"--bias-rate moves the routers' biases, but {type(model).__name__} has none. Use 0.")
-            self.routing.widen_biases()
+        if settings.bias_rate and not self.routing.has_biases:
+            raise ValueError(f"--bias-rate moves the routers' biases, but {type(model).__name__} has none. Use 0.")
         shape = len(self.routing.sizes), max(self.routing.sizes, default=0)
-        self.counts = self._before = torch.zeros(shape, dtype=torch.int64, device=mesh.device)
+        self.counts = self._before = torch.zeros(shape, dtype=torch.int64, device=parallel.mesh.device)
 
-    def begin(self, batch: Batch) -> None:
-        """Takes this rank's whole share of the global batch. Collective."""
-        sizes = torch.stack(
-            [(batch.labels != IGNORED).sum(), (batch.positions >= 0).sum(), (batch.positions == 0).sum()]
-        )
-        self._labelled, self._tokens, self._examples = self._mesh.sum(sizes.to(self._mesh.device)).tolist()
+    def begin(self, batch: Batch) -> int:
+        """Takes this rank's whole share of the global batch, and gives the samples of the largest share. Collective."""
+        sizes = torch.zeros(3 + self._mesh.data_size, dtype=torch.int64)
+        sizes[:3] = torch.stack([batch.labels != IGNORED, batch.positions >= 0, batch.positions == 0]).sum((1, 2))
+        sizes[3 + self._mesh.data_rank] = len(batch)
+        self._labelled, self._tokens, self._examples, *shares = self._mesh.sum(sizes.to(self._mesh.device)).tolist()
         self._sums = torch.zeros(3, dtype=torch.float64, device=self._mesh.device)
         self.counts = torch.zeros_like(self.counts)
+        return int(max(shares))
 
     def loss(self, batch: Batch) -> Tensor:
         """What to call backward on. Summed over micro-batches and data ranks, it is the global batch's objective."""
@@ -73,10 +71,14 @@ class Objective:
         self._sums += torch.stack([loss, balance, z_loss]).detach()
         return loss + self.balance_coef * balance + self._settings.z_loss * z_loss
 
-    def end(self) -> dict[str, float]:
-        """The global batch's figures, the same on every rank. Collective."""
+    def own_sums(self) -> Tensor:
+        """What `end` needs, summed over all ranks. Tensor peers have the same figures, so only the first gives them."""
         self.routing.padding = None
-        sums = self._mesh.sum(torch.cat([self._sums, self.counts.flatten().double()]))
+        sums = torch.cat([self._sums, self.counts.flatten().double()])
+        return sums if self._mesh.team.rank % self._mesh.degrees.tensor == 0 else sums.zero_()
+
+    def end(self, sums: Tensor) -> dict[str, float]:
+        """The global batch's figures."""
         self.counts = sums[3:].long().view_as(self.counts)
         loss, balance, z_loss = sums[:3].tolist()
         figures = {"loss": loss, "balance_loss": balance, **({"z_loss": z_loss} if self._settings.z_loss else {})}

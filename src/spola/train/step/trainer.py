@@ -2,22 +2,22 @@
 
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig
 
 from spola.data import Batch
-from spola.models.expert_layer import holds_experts
-from spola.parallel.build import parallelize
-from spola.parallel.mesh import Mesh
-from spola.parallel.step import update
-from spola.parallel.step.update import LossScale
-from spola.parallel.weights.initialise import derive_seed
+from spola.exchange import Exchange
+from spola.models.seeds import derive_seed
+from spola.parallel.build import ParallelModel
+from spola.parallel.step.update import Update
+from spola.train.model.build import Blueprint, build_mesh
 from spola.train.recipe import micro_batch_of, recipe_of
 from spola.train.settings import Settings
+from spola.train.signals import any_signal, count_signals
 from spola.train.step.objective import Objective
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -30,6 +30,8 @@ class StepResult:
     figures: dict[str, float]
     """The objective's: `loss`, `balance_loss` and others."""
     grad_norm: float
+    signal: int
+    """The signal that some rank had caught by the end of backward, or 0."""
 
     @property
     def loss(self) -> float:
@@ -45,34 +47,35 @@ class StepResult:
 
 
 class Trainer:
-    """A model with its optimizer. The model comes from `load_model` or `new_model`, and is made parallel here."""
+    """A parallel model with its objective and its optimizer."""
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh, settings: Settings) -> None:
-        self.model, self.mesh, self.settings = model.train(), mesh, settings
-        self.recipe = recipe_of(settings)
-        self.objective = Objective(model, mesh, settings)
-        self.gradients = parallelize(model, mesh, self.recipe)
-        self._decays = _by_decay(model)
+    def __init__(self, parallel: ParallelModel, settings: Settings) -> None:
+        self.model, self.mesh, self.recipe = parallel.module.train(), parallel.mesh, parallel.recipe
+        self.layers, self.settings = parallel.layers, settings
+        self.objective = Objective(parallel, settings)
+        self._decays = _by_decay(parallel)
         self.optimizer = _make_optimizer(self._decays.values(), settings)
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._scale = LossScale(self.recipe.loss_scaling, self.optimizer) if self.recipe.amp == "float16" else None
+        self._update = Update(self.optimizer, [parallel.gradients], self.recipe, self.mesh)
         _keep_freed_memory()
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [layer.exchange for layer in self.layers.values() if layer.exchange]
+
+    def step(self, batch: Batch, lr: float, caught: Container[int] = ()) -> StepResult:
         """Trains on this rank's share of a global batch, which may be empty. Collective.
 
-        A result that is not finite leaves the weights as they were.
+        A result that is not finite leaves the weights as they were. `caught` has the signals that reach this rank.
         """
-        result = self._measure(batch)
-        while self._scale is not None and not result.is_finite and math.isfinite(result.loss) and self._scale.shrink():
-            result = self._measure(batch)  # float16 has overflowed. The batch runs again, so that no sample is skipped.
+        result = self._measure(batch, caught)
+        while not result.is_finite and math.isfinite(result.loss) and self._update.shrink_loss_scale():
+            result = self._measure(batch, caught)  # float16 has overflowed. No sample is skipped for that.
         if result.is_finite:
-            if self._scale is not None:
-                self._scale.update(finite=True)
+            self._update.adapt_loss_scale(is_finite=True)
             for group, decays in zip(self.optimizer.param_groups, self._decays, strict=True):
                 # Each step, as a checkpoint brings its own run's values.
                 group.update(lr=lr, weight_decay=self.settings.weight_decay if decays else 0.0)
-            update.step(self.optimizer)
+            self._update.step()
             self.objective.commit()
         return result
 
@@ -81,36 +84,30 @@ class Trainer:
         seed = torch.cuda.manual_seed if self.mesh.device.type == "cuda" else torch.default_generator.manual_seed
         seed(derive_seed(self.settings.seed, *purpose))
 
-    def autocast(self) -> torch.autocast:
-        amp = self.recipe.amp
-        return torch.autocast(self.mesh.device.type, getattr(torch, amp or "bfloat16"), enabled=amp is not None)
+    def _measure(self, batch: Batch, caught: Container[int]) -> StepResult:
+        """Leaves the global batch's clipped gradients.
 
-    def _measure(self, batch: Batch) -> StepResult:
-        """Leaves the global batch's clipped gradients."""
-        sizes = torch.zeros(self.mesh.size, dtype=torch.int64, device=self.mesh.device)
-        sizes[self.mesh.rank] = len(batch)
-        largest = max(1, int(self.mesh.sum(sizes).max()))
+        Beside the gradients, a step has three small all-reduces: of the batch's sizes, of the parameters that were
+        used, and of the norm with all else that the ranks have to tell each other.
+        """
+        update, largest = self._update, max(1, self.objective.begin(batch))
         micro_batch = micro_batch_of(self.settings, self.recipe, largest)
-        scale = 1.0 if self._scale is None else self._scale.value
-        for parameter in self._trained:
-            parameter.grad = None  # The first backward pass hands over its own tensor: nothing to zero or add.
-        self.objective.begin(batch)
+        self.optimizer.zero_grad()  # The first backward pass hands over its own tensor: nothing to zero or add.
         for start in range(0, largest, micro_batch):
-            self.gradients.sync = start + micro_batch >= largest
-            with self.autocast():
-                loss = self.objective.loss(batch[start : start + micro_batch])
-            (loss * scale).backward()
-        self.gradients.settle()
-        update.scale_gradients(self._trained, 1 / scale)
-        figures = self.objective.end()
-        return StepResult(figures, update.clip_gradients(self._trained, self.settings.clip or math.inf, self.mesh))
+            update.accumulate(is_last=start + micro_batch >= largest)
+            (self.objective.loss(batch[start : start + micro_batch]) * update.loss_scale).backward()
+        update.settle()
+        update.unscale(1 / update.loss_scale)
+        signals = count_signals(caught, self.mesh.device)
+        norm = update.clip(self.settings.clip or math.inf, sums := torch.cat([signals, self.objective.own_sums()]))
+        return StepResult(self.objective.end(sums[len(signals) :]), norm, any_signal(sums[: len(signals)]))
 
 
-def _by_decay(model: PreTrainedModel) -> dict[bool, list[Tensor]]:
+def _by_decay(parallel: ParallelModel) -> dict[bool, list[Tensor]]:
     """The trained parameters, by whether they are matrices (or one for each expert), or biases and norms' scales."""
-    of_experts = {own for module in filter(holds_experts, model.modules()) for own in module.parameters(recurse=False)}
+    of_experts = {own for layer in parallel.layers.values() for own in layer.module.parameters(recurse=False)}
     groups: dict[bool, list[Tensor]] = {}
-    for parameter in model.parameters():
+    for parameter in parallel.module.parameters():
         if parameter.requires_grad:
             groups.setdefault(parameter.ndim - (parameter in of_experts) >= 2, []).append(parameter)
     return groups
@@ -128,3 +125,9 @@ def _keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Its upper limit.
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def make_trainer(settings: Settings, config: PreTrainedConfig) -> Trainer:
+    """For a caller with batches of its own, on the ranks of the default group. Collective."""
+    recipe = recipe_of(settings)
+    return Trainer(Blueprint(settings, config).build(recipe, build_mesh(settings, recipe, config)), settings)
