@@ -25,10 +25,10 @@ HELP_THEN_TORCH = """
 import contextlib, importlib.util, pkgutil, sys
 from spola.cli import commands, main
 
-for module in pkgutil.walk_packages(commands.__path__, f"{commands.__name__}."):
+for words in [[module.name] for module in pkgutil.iter_modules(commands.__path__)] + [["bench", "reshard"]]:
     with contextlib.suppress(SystemExit):
-        main([*module.name.split(".")[3:], "--help"])
-    assert not {"torch", "numpy", "transformers"} & set(sys.modules), f"{module.name} loads a heavy library too early"
+        main([*words, "--help"])
+    assert not {"torch", "numpy", "transformers"} & set(sys.modules), f"{words} loads a heavy library too early"
 
 assert importlib.util.find_spec("torch")  # Libraries look before they import.
 import torch.distributed as dist

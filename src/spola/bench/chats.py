@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -15,13 +16,18 @@ from typing import Any, NamedTuple
 
 import datasets
 import transformers
-from trl.trainer.sft_config import SFTConfig
-from trl.trainer.sft_trainer import SFTTrainer
 
+from spola.bench import options
 from spola.bench.memory import extra_mib
+from spola.bench.runner import Contender, Record, Results, take_turns
 from spola.data import Examples, load_samples, standard_library
-from spola.launch import launch
 from spola.models.pretrained.files import read_tokenizer
+
+try:
+    from trl.trainer.sft_config import SFTConfig
+    from trl.trainer.sft_trainer import SFTTrainer
+except ModuleNotFoundError:
+    sys.exit("This benchmark needs TRL: pip install trl")
 
 _SEQ_LEN = 4096
 
@@ -98,24 +104,20 @@ def _turn(contender: Callable[[Any, Path, str], _Prepare], model: str, path: Pat
     return _Turn(seconds, tokens[0], extra)
 
 
-def measure(model: str, count: int, rounds: int, folder: Path) -> list[dict[str, object]]:
+def measure(model: str, count: int, rounds: int, folder: Path) -> list[Record]:
     """A record for each contender. Each turn is a new process with an empty cache."""
     tokenizer, cores = read_tokenizer(model), len(os.sched_getaffinity(0))
     if tokenizer is None or not tokenizer.chat_template:
         raise ValueError(f"{model} has no tokenizer with a chat template. Give another --model.")
     small, large = _write(folder / "small.jsonl", count), _write(folder / "large.jsonl", 10 * count)
-    contenders: dict[str, tuple[Callable[[Any, Path, str], _Prepare], Path]] = {
-        "the tokenizer alone": (_tokenizer_alone, small),
-        "SFTTrainer": (partial(_trl, None), small),
-        f"SFTTrainer, {cores} processes": (partial(_trl, cores), small),
-        "spola": (_spola, small),
-        "spola, ten times the chats": (_spola, large),
+    ways: dict[str, Any] = {
+        "the tokenizer alone": _tokenizer_alone,
+        "SFTTrainer": partial(_trl, None),
+        f"SFTTrainer, {cores} processes": partial(_trl, cores),
+        "spola": _spola,
     }
-    turns: dict[str, list[Any]] = {name: [] for name in contenders}
-    for number in range(rounds):
-        for name, (contender, path) in contenders.items():
-            if path == small or number == 0:
-                turns[name].append(launch(_turn, contender, model, path, ranks=1))
+    turns = take_turns({name: Contender(partial(_turn, way, model, small)) for name, way in ways.items()}, rounds)
+    turns |= take_turns({"spola, ten times the chats": Contender(partial(_turn, _spola, model, large))}, 1)
     rates = {name: own[0].tokens / statistics.median(turn.seconds for turn in own) for name, own in turns.items()}
     best_peer = max(rate for name, rate in rates.items() if name.startswith("SFTTrainer"))
     return [
@@ -128,3 +130,8 @@ def measure(model: str, count: int, rounds: int, folder: Path) -> list[dict[str,
         }
         for name, own in turns.items()
     ]
+
+
+def run(given: options.Chats) -> Results:
+    with tempfile.TemporaryDirectory(prefix="spola-bench-") as folder:
+        yield f"{given.chats:,} chats for {given.model}", measure(given.model, given.chats, given.rounds, Path(folder))

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,9 +16,12 @@ from torch.distributed.checkpoint.state_dict_saver import async_save
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard, empty
 
+from spola.bench import options
+from spola.bench.runner import Record, Results
 from spola.checkpoint import Checkpoints
 from spola.checkpoint.local_blocks import local
 from spola.data import DistributedBatchSampler
+from spola.launch import launch
 from spola.storage import Folder
 
 _STEP_SECONDS = 0.1  # Stands for a step of training between two polls.
@@ -56,7 +60,7 @@ def _seconds(call: Callable[..., object], *args: Any) -> float:
     return time.perf_counter() - start
 
 
-def _measure(hidden: int, layers: int, rounds: int, folder: Folder, mesh: DeviceMesh, gloo: Any) -> dict[str, object]:
+def _measure(hidden: int, layers: int, rounds: int, folder: Folder, mesh: DeviceMesh, gloo: Any) -> Record:
     model, optimizer = _build(hidden, layers, mesh)
     held = [local(tensor) for tensor in _tensors(model, optimizer)]
     copies = [tensor.clone() for tensor in held]
@@ -123,8 +127,15 @@ def _measure(hidden: int, layers: int, rounds: int, folder: Folder, mesh: Device
     }
 
 
-def measure(sizes: Sequence[tuple[int, int]], rounds: int, folder: str) -> list[dict[str, object]]:
+def measure(sizes: Sequence[tuple[int, int]], rounds: int, folder: str) -> list[Record]:
     """A record for each (hidden size, layers). Collective; writes under `folder`."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     gloo = dist.new_group(backend="gloo")  # torch's thread makes collectives, so it needs a group of its own.
     return [_measure(*size, rounds, Folder(folder) / str(index), mesh, gloo) for index, size in enumerate(sizes)]
+
+
+def run(given: options.Checkpoint) -> Results:
+    sizes = [(256, 4), (512, 6)] if given.hidden is None else [(given.hidden, given.layers)]
+    with tempfile.TemporaryDirectory(prefix="spola-bench-", dir=given.folder) as folder:
+        records = launch(measure, sizes, given.rounds, folder, ranks=given.ranks, threads=1)
+    yield "Checkpoints of a float32 model and its AdamW state", records

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,12 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spola.bench.mpi import mpirun
-from spola.bench.timing import time_in_turn
+from spola.bench import options
+from spola.bench.mpi import mpirun, why_not_mpi
+from spola.bench.runner import Record, Results, time_in_turn
 from spola.compat.distributed import all_gather_single, reduce_scatter_single
 from spola.launch import launch
-
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,23 @@ def measure(cells: Sequence[tuple[str, int]], ranks: int, rounds: int, with_mpi:
         mpirun(ranks, "-m", __name__, folder, json.dumps([cells, rounds]))
         records: list[Record] = json.loads(Path(folder, "records.json").read_text())
         return records
+
+
+def run(given: options.Collectives) -> Results:
+    if obstacle := why_not_mpi():
+        print(f"Open MPI is left out: {obstacle}.", file=sys.stderr)
+    sizes = given.sizes or (64 << 10, 1 << 20, 16 << 20, 64 << 20)
+    latency = [("all_reduce", 8)] if "all_reduce" in given.collectives and not given.sizes else []
+    cells = [*latency, *((name, size) for name in given.collectives for size in sizes)]
+    records = measure(cells, given.ranks, given.rounds, with_mpi=not obstacle)
+    title = f"Collectives on {given.ranks} ranks"
+    if ratios := [record["vs_mpi"] for record in (records or [])[len(latency) :] if "vs_mpi" in record]:
+        title += f"; geometric mean {statistics.geometric_mean(ratios):.2f}x Open MPI" + " from 64 KiB on" * len(
+            latency
+        )
+    yield title, records
+    if any(record["#wrong"] for record in records or ()):
+        sys.exit("Some results were wrong.")
 
 
 def _serve_under_mpirun(folder: str, arguments: str) -> None:

@@ -9,11 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from spola.bench import options
 from spola.bench.memory import extra_mib
-from spola.bench.timing import time_in_turn
+from spola.bench.runner import Record, Results, time_in_turn
 from spola.exchange import Exchange
+from spola.launch import choose_devices, launch
 
 Transport = Literal["auto", "shared", "collective"]
+_SHAPES = ((1, 1024, 32), (128, 7168, 256), (2048, 1024, 32), (4096, 7168, 256))
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,7 @@ class _NoExperts(torch.nn.Module):
         return rows
 
 
-def _measure(
-    shape: Shape, dtype: torch.dtype, transport: Transport, mesh: DeviceMesh, rounds: int
-) -> dict[str, object]:
+def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, mesh: DeviceMesh, rounds: int) -> Record:
     from transformers.distributed.expert_parallel import AllToAllEP
 
     x, ids, weights = shape.draw(dtype, "cpu")
@@ -93,8 +94,23 @@ def _measure(
     }
 
 
-def measure(shapes: Sequence[Shape], dtype: str, transport: Transport, rounds: int) -> list[dict[str, object]]:
+def measure(shapes: Sequence[Shape], dtype: str, transport: Transport, rounds: int) -> list[Record]:
     """One record a shape. Collective over the default group, which is Gloo's."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("ep", "tp"))
     with torch.no_grad():
         return [_measure(shape, getattr(torch, dtype), transport, mesh, rounds) for shape in shapes]
+
+
+def run(given: options.Exchange) -> Results:
+    from spola.bench import exchange_gpu
+
+    sizes = _SHAPES if given.tokens is None else [(given.tokens, given.hidden, given.experts)]
+    shapes = [Shape(*size, given.top_k) for size in sizes]
+    if any(shape.top_k > shape.experts for shape in shapes):
+        raise ValueError(f"--top-k is {given.top_k}, but it must be at most the number of experts.")
+    devices = choose_devices(given.device, given.ranks)
+    timer, backend = (exchange_gpu.measure, devices.backend) if devices.type == "cuda" else (measure, "gloo")
+    records = launch(
+        timer, shapes, given.dtype, given.transport, given.rounds, ranks=devices.ranks, backend=backend, threads=1
+    )
+    yield f"Dispatch + combine, {given.dtype}, top-{given.top_k}", records

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spola.bench.exchange import Shape, Transport, check_result
-from spola.bench.timing import time_in_turn
+from spola.bench.runner import Record, time_in_turn
 from spola.exchange import Exchange
 
 _MOST_TOKENS_A_GRAPH = 256  # Graphs are for decode steps.
@@ -43,7 +43,7 @@ def captured(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int, source: Tensor) -> dict[str, object]:
+def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int, source: Tensor) -> Record:
     kernels = import_module("spola.kernels.rows.triton")
     x, ids, weights = shape.draw(dtype, source.device.type)
     exchange = Exchange(shape.experts, transport=transport, kernels="triton")
@@ -91,7 +91,7 @@ def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int
     }
 
 
-def measure(shapes: Sequence[Shape], dtype: str, transport: Transport, rounds: int) -> list[dict[str, object]]:
+def measure(shapes: Sequence[Shape], dtype: str, transport: Transport, rounds: int) -> list[Record]:
     """One record a shape. Collective over the default group, whose ranks each have a GPU."""
     source = torch.randint(256, (_COPY_BYTES,), dtype=torch.uint8, device="cuda")
     card = {"card": torch.cuda.get_device_name(), "ranks": dist.get_world_size()}

@@ -1,75 +1,56 @@
 """Times a LoRA step on packed examples, beside transformers with PEFT in one process on the same cores."""
 
-import resource
 import statistics
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from spola.bench import options
+from spola.bench.runner import Contender, Results, take_turns, time_steps
 from spola.data.batch import IGNORED, Batch
-from spola.launch import launch
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import read_config
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 
 _LR = 2e-4
+_PEER = "transformers with PEFT"
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}  # Of the first loss, which no adapter has changed yet.
 
 Step = Callable[[], tuple[float, int]]
 """Gives the loss, and how many parameters it trains."""
 
 
-@dataclass(frozen=True)
-class Workload:
-    model: str
-    lora: int
-    global_batch: int
-    seq_len: int
-
-    def batch(self) -> Batch:
-        """Two examples a sample, of which the second halves are answers. Random ids load the experts about evenly."""
-        vocabulary = read_config(self.model, "--model").get_text_config().vocab_size
-        generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(vocabulary, (self.global_batch, self.seq_len), generator=generator)
-        positions = (torch.arange(self.seq_len) % -(-self.seq_len // 2)).expand_as(tokens)
-        return Batch(tokens, tokens.masked_fill(positions < self.seq_len // 4, IGNORED), positions)
+def _batch(given: options.Finetune) -> Batch:
+    """Two examples a sample, of which the second halves are answers. Random ids load the experts about evenly."""
+    vocabulary = read_config(given.model, "--model").get_text_config().vocab_size
+    tokens = torch.randint(vocabulary, (given.global_batch, given.seq_len), generator=torch.Generator().manual_seed(0))
+    positions = (torch.arange(given.seq_len) % -(-given.seq_len // 2)).expand_as(tokens)
+    return Batch(tokens, tokens.masked_fill(positions < given.seq_len // 4, IGNORED), positions)
 
 
-class _Turn(NamedTuple):
-    seconds: list[float]
-    first_loss: float
-    trained: int
-    peak_bytes: int
-
-
-def _spola(workload: Workload, dtype: Literal["float32", "bfloat16"]) -> Step:
-    settings = Settings(model=workload.model, lora=workload.lora, dtype=dtype, balance="none")
-    mesh = (trainer := make_trainer(settings, read_config(workload.model, "--model"))).mesh
-    share = Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(workload.batch()).values()))
+def _spola(given: options.Finetune, dtype: Literal["float32", "bfloat16"]) -> Step:
+    settings = Settings(model=given.model, lora=given.lora, dtype=dtype, balance="none")
+    mesh = (trainer := make_trainer(settings, read_config(given.model, "--model"))).mesh
+    share = Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(_batch(given)).values()))
     trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
     return lambda: (trainer.step(share, _LR).loss, trained)
 
 
-def _peft(workload: Workload, dtype: Literal["float32", "bfloat16"]) -> Step:
-    base: Any = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=getattr(torch, dtype))
+def _peft(given: options.Finetune, dtype: Literal["float32", "bfloat16"]) -> Step:
+    base: Any = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=getattr(torch, dtype))
     linears, experts = [], []
     for name, module in base.named_modules():
         if layer := expert_layer(module):
             experts += [f"{name}.{leaf}" for leaf in layer.projections]
         elif type(module).__name__.endswith("Attention"):
             linears += [f"{name}.{leaf}" for leaf, child in module.named_children() if type(child) is torch.nn.Linear]
-    config = LoraConfig(
-        r=workload.lora, lora_alpha=2 * workload.lora, target_modules=linears, target_parameters=experts
-    )
-    model, batch = get_peft_model(base, config).train(), workload.batch()
+    config = LoraConfig(r=given.lora, lora_alpha=2 * given.lora, target_modules=linears, target_parameters=experts)
+    model, batch = get_peft_model(base, config).train(), _batch(given)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=_LR, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
@@ -84,51 +65,35 @@ def _peft(workload: Workload, dtype: Literal["float32", "bfloat16"]) -> Step:
     return step
 
 
-def _turn(prepare: Callable[[], Step], steps: int) -> _Turn:
-    step, seconds = prepare(), []
-    first_loss, trained = step()  # Untimed: it also makes the optimizer's state.
-    for _ in range(steps):
-        start = time.perf_counter()
-        step()
-        seconds.append(time.perf_counter() - start)
-    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-    dist.all_reduce(peak)
-    return _Turn(seconds, first_loss, trained, int(peak))
-
-
-def measure(workload: Workload, *, ranks: int, steps: int, slow_peer: bool) -> list[dict[str, object]]:
-    """A record for each contender. Each runs in new processes, with as many threads in all as there are ranks."""
+def run(given: options.Finetune) -> Results:
+    """Each contender has as many threads in all as there are ranks. Its first step makes the optimizer's state."""
+    if given.seq_len < 4:
+        raise ValueError(f"--seq-len is {given.seq_len}, but it must be at least 4.")
     transformers.logging.disable_progress_bar()
-    read_config(workload.model, "--model")
-    contenders: list[tuple[str, Any, Any, int]] = [
-        ("transformers with PEFT", _peft, "float32", 1),
-        *[("transformers with PEFT", _peft, "bfloat16", 1)] * slow_peer,
-        ("spola", _spola, "float32", ranks),
-        ("spola", _spola, "bfloat16", ranks),
+    read_config(given.model, "--model")
+    ways: list[tuple[str, Any, str, int]] = [
+        *((_PEER, _peft, dtype, 1) for dtype in ("float32", "bfloat16")[: 1 + given.peer_bfloat16]),
+        *(("spola", _spola, dtype, given.ranks) for dtype in ("float32", "bfloat16")),
     ]
-    turns: list[_Turn] = []
-    for name, prepare, dtype, size in contenders:
-        turn = launch(
-            _turn, partial(prepare, workload, dtype), steps, ranks=size, backend="spola", threads=ranks // size
+    contenders = {
+        (name, dtype, size): Contender(
+            partial(time_steps, partial(way, given, dtype), 1, given.steps), size, "spola", given.ranks // size
         )
-        assert turn is not None
-        turns.append(turn)
-        if turn.trained != turns[0].trained or not abs(turn.first_loss / turns[0].first_loss - 1) <= _TOLERANCE[dtype]:
+        for name, way, dtype, size in ways
+    }
+    turns = {key: turn for key, (turn,) in take_turns(contenders, 1).items()}
+    seconds = {key: statistics.median(turn.seconds) for key, turn in turns.items()}
+    peers_loss, peers_trained = turns[_PEER, "float32", 1].results[0]
+    records = []
+    for key, turn in turns.items():
+        (name, dtype, size), (loss, trained) = key, turn.results[0]
+        if trained != peers_trained or not abs(loss / peers_loss - 1) <= _TOLERANCE[dtype]:
             raise RuntimeError(
-                f"{name} in {dtype} trains {turn.trained:,} parameters from a loss of {turn.first_loss}, but PEFT in "
-                f"float32 trains {turns[0].trained:,} from {turns[0].first_loss}."
+                f"{name} in {dtype} trains {trained:,} parameters from a loss of {loss}, but PEFT in float32 trains "
+                f"{peers_trained:,} from {peers_loss}."
             )
-    seconds = [statistics.median(turn.seconds) for turn in turns]
-    return [
-        {
-            "contender": name,
-            "dtype": dtype,
-            "ranks": size,
-            "step_s": own,
-            "tokens_per_s": workload.global_batch * workload.seq_len / own,
-            "speedup": min(seconds[:-2]) / own,
-            "peak_GiB": turn.peak_bytes / 2**30,
-            "first_loss": turn.first_loss,
-        }
-        for (name, _, dtype, size), turn, own in zip(contenders, turns, seconds, strict=True)
-    ]
+        speedup = min(theirs for other, theirs in seconds.items() if other[0] == _PEER) / seconds[key]
+        rates = {"step_s": seconds[key], "tokens_per_s": given.global_batch * given.seq_len / seconds[key]}
+        others = {"speedup": speedup, "peak_GiB": turn.peak_bytes / 2**30, "first_loss": loss}
+        records.append({"contender": name, "dtype": dtype, "ranks": size, **rates, **others})
+    yield f"{given.model}, LoRA of rank {given.lora}; {given.global_batch} x {given.seq_len} tokens a step", records

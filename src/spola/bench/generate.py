@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice, takewhile
 from operator import eq
 from pydoc_data.topics import topics
@@ -14,11 +15,12 @@ import transformers
 from transformers import AutoModelForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
 
-from spola.bench.timing import time_in_turn
+from spola.bench import options
+from spola.bench.runner import Contender, Record, Results, take_turns, time_in_turn
 from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
-from spola.generate.source import Source
-from spola.launch import Devices, launch
+from spola.generate.source import Source, find_source
+from spola.launch import Devices, choose_devices
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import meta_model
 
@@ -96,23 +98,21 @@ def _bandwidth(workload: Workload) -> float:
     return data.nbytes * dist.get_world_size() / time_in_turn({"sum": data.sum})["sum"]
 
 
-def measure(workload: Workload, devices: Devices, *, rounds: int) -> list[dict[str, object]]:
+def measure(workload: Workload, devices: Devices, *, rounds: int) -> list[Record]:
     """One record for each contender. They take turns, each in new processes and with all the cores."""
-    if min(rounds, devices.ranks, workload.prompt_tokens, workload.new_tokens) < 1:
-        raise ValueError("--rounds, --ranks, --prompt-tokens and --new-tokens must each be at least 1.")
     if workload.source.adapter:
         raise ValueError(f"--model {workload.source.adapter} is an adapter. Time its model, {workload.source.weights}.")
-    contenders = {"spola": (_spola, devices.backend), "transformers": (_transformers, devices.backend)}
-    if devices.type == "cpu":
-        contenders["transformers"] = _transformers, "gloo"
-    turns: dict[tuple[str, int], list[Any]] = {(name, size): [] for name in contenders for size in (devices.ranks, 1)}
-    bandwidths = []
-    for _ in range(rounds):
-        for name, size in turns:
-            prepare, backend = contenders[name]
-            turns[name, size].append(launch(_turn, prepare, workload, ranks=size, backend=backend))
-        bandwidths.append(launch(_bandwidth, workload, ranks=devices.ranks, backend=devices.backend) or 0)
-
+    ways = {
+        "spola": (_spola, devices.backend),
+        "transformers": (_transformers, devices.backend.replace("spola", "gloo")),
+    }
+    contenders = {
+        (name, size): Contender(partial(_turn, way, workload), size, backend)
+        for name, (way, backend) in ways.items()
+        for size in (devices.ranks, 1)
+    }
+    contenders[_LIMIT, devices.ranks] = Contender(partial(_bandwidth, workload), devices.ranks, devices.backend)
+    bandwidths = (turns := take_turns(contenders, rounds)).pop((_LIMIT, devices.ranks))
     prefill = {key: workload.prompt_tokens / statistics.median(t[0] for t in runs) for key, runs in turns.items()}
     decode = {key: 1 / statistics.median(t[1] for t in runs) for key, runs in turns.items()}
     best = [max(speeds["transformers", size] for size in (devices.ranks, 1)) for speeds in (prefill, decode)]
@@ -131,3 +131,10 @@ def measure(workload: Workload, devices: Devices, *, rounds: int) -> list[dict[s
         }
         for key, speed in decode.items()
     ]
+
+
+def run(given: options.Generate) -> Results:
+    devices = choose_devices(given.device, given.ranks)
+    workload = Workload(find_source(given.model), given.prompt_tokens, given.new_tokens, given.dtype, devices.type)
+    title = f"{given.model}, {given.dtype}, on {devices.type}: {given.prompt_tokens} tokens in, {given.new_tokens} out."
+    yield f"{title} Speed-ups are over transformers' better set-up.", measure(workload, devices, rounds=given.rounds)

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from spola.bench.timing import time_in_turn
+from spola.bench import options
+from spola.bench.runner import Record, Results, time_in_turn
+from spola.launch import choose_devices, launch
 from spola.resharding import Layout, reshard
 from spola.resharding.planner.route import Route
 from spola.resharding.runtime.patterns import recognise
 from spola.resharding.runtime.transport import backend_of
-
-Record = dict[str, object]
 
 _TRANSITIONS: list[tuple[Placement, Placement]] = [
     (Shard(0), Shard(1)),
@@ -101,3 +101,14 @@ def time_planning(ranks: int) -> list[Record]:
         transition = " -> ".join(" ".join(map(str, placements)) for placements in (old, new))
         records.append({"transition": transition, "ranks": len(route.ranks), "plan_ms": 1e3 * sorted(times)[2]})
     return records
+
+
+def run(given: options.Reshard) -> Results:
+    sizes, devices = [round(mib * 2**20) for mib in given.mib], choose_devices(given.device, given.ranks)
+    timed = [
+        launch(time_transitions, sizes, given.turn, devices.type, ranks=devices.ranks, backend=backend, threads=1)
+        for backend in (given.backends if devices.type == "cpu" else [devices.backend])
+    ]
+    if None not in timed:
+        records = [record for some in timed for record in some or ()] + time_planning(given.plan_ranks)
+        yield "Resharding a float32 matrix, one thread a rank", records

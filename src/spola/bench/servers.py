@@ -11,7 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spola.backend.group import Group
+from spola.bench import options
 from spola.bench.memory import extra_mib
+from spola.bench.runner import Record, Results
+from spola.launch import launch
 from spola.sparse.client import Client, Update
 from spola.sparse.server import Server
 from spola.sparse.table import Spec, Tables
@@ -29,7 +32,7 @@ def _rate(step: Callable[[Tensor], object], batches: Sequence[Tensor]) -> float:
     return sum(map(len, batches)) / (time.perf_counter() - start) / 1e6
 
 
-def _work(client: Client, spec: Spec, rows: int, batch: int, rounds: int) -> dict[str, object]:
+def _work(client: Client, spec: Spec, rows: int, batch: int, rounds: int) -> Record:
     gradients = torch.randn(batch, spec.dim)
     table = torch.nn.Embedding(rows, spec.dim, sparse=True)
     optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[spec.optimizer](table.parameters(), _LR)
@@ -54,7 +57,7 @@ def _work(client: Client, spec: Spec, rows: int, batch: int, rounds: int) -> dic
     return {"new_Mrows/s": new, "known_Mrows/s": known, "torch_local_Mrows/s": alone}
 
 
-def _measure(optimizer: str, path: str, rows: int, dim: int, batch: int, rounds: int) -> dict[str, object]:
+def _measure(optimizer: str, path: str, rows: int, dim: int, batch: int, rounds: int) -> Record:
     with mock.patch.dict(os.environ, {"SPOLA_HOST_ID": str(dist.get_rank())} if path == "tcp" else {}):
         group = dist.new_group(backend="spola")
     assert isinstance(group, Group)
@@ -72,7 +75,12 @@ def _measure(optimizer: str, path: str, rows: int, dim: int, batch: int, rounds:
     return {"optimizer": optimizer, "path": path, **figures, **memory}
 
 
-def measure(rows: int, dim: int, batch: int, rounds: int) -> list[dict[str, object]]:
+def measure(rows: int, dim: int, batch: int, rounds: int) -> list[Record]:
     """Collective, on two ranks. Rank 0 is the worker, and has the figures."""
     cases = [(optimizer, path) for optimizer in ("sgd", "adagrad") for path in ("shared", "tcp")]
     return [_measure(*case, rows, dim, batch, rounds) for case in cases]
+
+
+def run(given: options.Servers) -> Results:
+    records = launch(measure, given.rows, given.dim, given.batch, given.rounds, ranks=2, threads=1)
+    yield f"One server, {given.rows:,} rows of width {given.dim}, {given.batch:,} a step", records

@@ -1,13 +1,15 @@
 """QueueDataset on one thread, beside a plain Python parser and a bare read of the file."""
 
+import tempfile
 from collections import deque
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from spola.bench import options
 from spola.bench.memory import extra_mib
-from spola.bench.timing import time_in_turn
+from spola.bench.runner import Record, Results, time_in_turn
 from spola.fleet.dataset import QueueDataset
 from spola.fleet.multislot import Slot
 
@@ -47,7 +49,7 @@ def _read(file: Path) -> None:
         deque(iter(partial(stream.read, 1 << 20), b""), maxlen=0)
 
 
-def _measure(id_bits: int, megabytes: float, batch: int, rounds: int, folder: Path) -> dict[str, object]:
+def _measure(id_bits: int, megabytes: float, batch: int, rounds: int, folder: Path) -> Record:
     text = _lines(id_bits)
     copies, small, large = max(1, round(megabytes * 1e6 / len(text))), folder / "small", folder / "large"
     for file, count in ((small, copies), (large, 10 * copies)):
@@ -71,6 +73,8 @@ def _measure(id_bits: int, megabytes: float, batch: int, rounds: int, folder: Pa
     }
 
 
-def measure(megabytes: float, batch: int, rounds: int, folder: str) -> list[dict[str, object]]:
+def run(given: options.Slots) -> Results:
     """Long ids, and short ones, which have more values to the byte."""
-    return [_measure(id_bits, megabytes, batch, rounds, Path(folder)) for id_bits in (64, 10)]
+    with tempfile.TemporaryDirectory(prefix="spola-bench-") as folder:
+        records = [_measure(bits, given.megabytes, given.batch, given.rounds, Path(folder)) for bits in (64, 10)]
+    yield "QueueDataset on one thread", records

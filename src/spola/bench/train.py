@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +14,12 @@ from torch import Tensor
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
 
+from spola.bench import options
+from spola.bench.runner import Contender, Record, Results, take_turns, time_steps
 from spola.compat.dtensor import local
 from spola.compat.tensors import multiply_each
 from spola.data import Batch
-from spola.launch import Devices, launch
+from spola.launch import Devices, choose_devices, launch
 from spola.parallel.build import load
 from spola.parallel.mesh import Mesh
 from spola.parallel.recipe import Recipe
@@ -27,7 +28,6 @@ from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 
 _LR = 1e-4
-_WARM_UP_STEPS = 2
 _LOSS_TOLERANCE = 2e-3  # Not mere rounding: transformers pools its balance loss over a rank's batch.
 
 
@@ -117,50 +117,33 @@ def _products(workload: Workload, _folder: str) -> Callable[[], None]:
     return step
 
 
-def _turn(prepare: Callable[[], Callable[[], float | None]], steps: int) -> tuple[list[float], list[float | None]]:
-    """Seconds of each timed step, and the loss of every step. Each step ends in a collective."""
-    step = prepare()
-    seconds, losses = [], []
-    for _ in range(_WARM_UP_STEPS + steps):
-        start = time.perf_counter()
-        losses.append(step())
-        seconds.append(time.perf_counter() - start)
-    return seconds[_WARM_UP_STEPS:], losses
-
-
-def measure(workload: Workload, *, ranks: int, rounds: int, steps: int) -> list[dict[str, object]]:
-    """One record for each contender. They take turns, each in new processes, so none inherits another's allocator."""
+def measure(workload: Workload, *, ranks: int, rounds: int, steps: int) -> list[Record]:
+    """One record for each contender."""
     if ranks < 1 or workload.experts % ranks or workload.global_batch % ranks:
         raise ValueError(
             f"--ranks is {ranks}, but for transformers it must divide both the {workload.experts} experts and "
             f"the batch of {workload.global_batch}."
         )
-    if min(rounds, steps) < 1:
-        raise ValueError(f"--rounds is {rounds} and --steps is {steps}, but each must be at least 1.")
     transformers.logging.disable_progress_bar()
     ours = Devices(workload.device, ranks).backend
     theirs = "gloo" if workload.device == "cpu" else ours
-    contenders = {  # On CPUs each has as many threads in all as there are ranks.
+    ways = {  # On CPUs each has as many threads in all as there are ranks.
         "spola": (_spola, ranks, ours),
-        "transformers": (_transformers, ranks, theirs),
+        **({"transformers": (_transformers, ranks, theirs)} if ranks > 1 else {}),
         "transformers, one process": (_transformers, 1, theirs),
         "matrix products alone": (_products, ranks, theirs),
     }
-    if ranks == 1:
-        del contenders["transformers"]
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    losses = {}
     with tempfile.TemporaryDirectory() as folder:
         load(Drawn(workload.config(), 0), Recipe(), Mesh()).save_pretrained(folder)  # type: ignore[operator]
-        for _ in range(rounds):
-            for name, (prepare, size, backend) in contenders.items():
-                turn = partial(_turn, partial(prepare, workload, folder), steps)
-                result = launch(turn, ranks=size, backend=backend, threads=ranks // size)
-                assert result is not None
-                seconds[name] += result[0]
-                losses[name] = result[1]
-                _check(name, losses[name], losses["spola"])
-    median = {name: statistics.median(times) for name, times in seconds.items()}
+        contenders = {
+            name: Contender(partial(time_steps, partial(way, workload, folder), 2, steps), size, backend, ranks // size)
+            for name, (way, size, backend) in ways.items()
+        }
+        turns = take_turns(contenders, rounds)
+    for name, own in turns.items():
+        for turn, spolas in zip(own, turns["spola"], strict=True):
+            _check(name, turn.results, spolas.results)
+    median = {name: statistics.median(s for turn in own for s in turn.seconds) for name, own in turns.items()}
     return [
         {
             "contender": name,
@@ -168,9 +151,9 @@ def measure(workload: Workload, *, ranks: int, rounds: int, steps: int) -> list[
             "step_ms": median[name] * 1e3,
             "tokens_per_s": workload.global_batch * workload.seq_len / median[name],
             "spola_speedup": median[name] / median["spola"],
-            "last_loss": losses[name][-1],
+            "last_loss": turns[name][-1].results[-1],
         }
-        for name, (_, size, _) in contenders.items()
+        for name, (_, size, _) in ways.items()
     ]
 
 
@@ -178,3 +161,19 @@ def _check(name: str, losses: list[float | None], ours: list[float | None]) -> N
     for step, (theirs, mine) in enumerate(zip(losses, ours, strict=True), 1):
         if theirs is not None and mine is not None and not abs(theirs - mine) <= _LOSS_TOLERANCE:
             raise RuntimeError(f"At step {step}, spola's loss is {mine}, but that of {name} is {theirs}.")
+
+
+def run(given: options.Train) -> Results:
+    from spola.bench.train_memory import measure_layouts
+
+    devices = choose_devices(given.device, given.ranks)
+    work = Workload(device=devices.type)
+    records = measure(work, ranks=devices.ranks, rounds=given.rounds, steps=given.steps)
+    layouts = launch(measure_layouts, work, given.steps, ranks=devices.ranks, backend=devices.backend, threads=1) or []
+    title = (
+        f"Qwen3-MoE, hidden {work.hidden}, {work.layers} layers, {work.experts} experts of {work.expert_hidden}, "
+        f"top-{work.top_k}; {work.global_batch} x {work.seq_len} tokens a step, float32"
+    )
+    yield from (
+        [(title, records + layouts)] if given.json else [(title, records), ("Spola's layouts, on rank 0", layouts)]
+    )

@@ -2,33 +2,26 @@
 
 import dataclasses
 import statistics
-import time
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
+from spola.bench.runner import Record, time_steps
 from spola.bench.train import Workload
 from spola.compat.dtensor import values
 from spola.compat.tensors import TorchDispatchMode, tree_leaves
 from spola.data import Batch
-from spola.launch import Devices, launch
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 
 _MIB = 1 << 20
 
 
-def measure_memory(workload: Workload, devices: Devices, *, steps: int) -> list[dict[str, object]]:
-    """One record for each layout."""
-    records = launch(_layouts, workload, steps, ranks=devices.ranks, backend=devices.backend, threads=1)
-    assert records is not None
-    return records
-
-
-def _layouts(workload: Workload, steps: int) -> list[dict[str, object]]:
+def measure_layouts(workload: Workload, steps: int) -> list[Record]:
     layouts = {
         "data": Settings(expert_parallel=1),
         "data + sharding": Settings(expert_parallel=1, sharding=dist.get_world_size()),
@@ -42,11 +35,8 @@ def _layouts(workload: Workload, steps: int) -> list[dict[str, object]]:
 def measure_layout(workload: Workload, settings: Settings, steps: int) -> dict[str, float]:
     """`activations_mib` is the peak, over forward and backward, of all tensors that are not the model's state."""
     trainer = make_trainer(dataclasses.replace(settings, device=workload.device), workload.config())
-    batch, seconds = Batch.of(workload.share()), []
-    for _ in range(1 + steps):
-        start = time.perf_counter()
-        trainer.step(batch, 1e-4)
-        seconds.append(time.perf_counter() - start)
+    batch = Batch.of(workload.share())
+    seconds = time_steps(lambda: partial(trainer.step, batch, 1e-4), 1, steps).seconds
     parameters = list(trainer.model.parameters())
     state = _storages([*parameters, *tree_leaves(list(trainer.optimizer.state.values()))])
     gradients = _storages(parameter.grad for parameter in parameters)
@@ -57,7 +47,7 @@ def measure_layout(workload: Workload, settings: Settings, steps: int) -> dict[s
         "parameters_and_optimizer_mib": sum(storage.nbytes() for storage in state) / _MIB,
         "gradients_mib": sum(storage.nbytes() for storage in gradients) / _MIB,
         "activations_mib": peak.nbytes / _MIB,
-        "step_ms": statistics.median(seconds[1:]) * 1e3,
+        "step_ms": statistics.median(seconds) * 1e3,
     }
 
 

@@ -1,7 +1,7 @@
 """Commands: parse, call, print.
 
-Each module under `commands` is a command and each package a group of them. A module has a docstring, whose first line
-is its entry in the help, a dataclass `Options` and a function `run(options)`. It imports heavy libraries inside `run`.
+Each module under `commands` is a command. It has a docstring, whose first line is its entry in the help, a dataclass
+`Options` and a function `run(options)`, in which it imports heavy libraries. `CHOICES` has its subcommands' options.
 If it has a function `defaults(options)`, the flags are laid over the options that this gives.
 
 A ValueError or an OSError from a command is bad input, and becomes one message.

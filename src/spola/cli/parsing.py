@@ -2,11 +2,11 @@
 
 import argparse
 import ast
-import pkgutil
+import inspect
+from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,34 +15,32 @@ from spola.cli import commands
 from spola.terminal import printable
 
 
-def _choose(group: ModuleType, program: str, words: list[str]) -> ModuleType:
-    """The member of `group` that the first word names."""
-    parser = argparse.ArgumentParser(program, description=group.__doc__)
+def _choose(program: str, description: str | None, summaries: Mapping[str, str | None], words: list[str]) -> str:
+    """The choice that the first word names."""
+    parser = argparse.ArgumentParser(program, description=description)
     parser.add_argument("--version", action="version", version=f"spola {version('spola')}")
     choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for member in pkgutil.iter_modules(group.__path__):
-        choices.add_parser(member.name, help=_summary(f"{group.__name__}.{member.name}"))
-    return import_module(f"{group.__name__}.{parser.parse_args(words[:1]).command}")
-
-
-def _summary(module: str) -> str:
-    """The first line of its docstring. It is read rather than imported, so that no command waits for all the others."""
-    spec = find_spec(module)
-    assert spec is not None
-    assert spec.origin is not None
-    return (ast.get_docstring(ast.parse(Path(spec.origin).read_bytes())) or "").partition("\n")[0]
+    for name, summary in summaries.items():
+        choices.add_parser(name, help=(summary or "").partition("\n")[0])
+    return str(parser.parse_args(words[:1]).command)
 
 
 def parse(words: list[str]) -> tuple[ModuleType, Any]:
-    """The command's module, and its `Options`."""
-    command: ModuleType = commands
-    program = "spola"
-    while hasattr(command, "__path__"):
-        command = _choose(command, program, words)
-        program, words = f"{program} {words[0]}", words[1:]
+    """The command's module, and its options."""
+    folder = Path(commands.__path__[0])
+    # Docstrings are read rather than imported, so that no command waits for all the others.
+    summaries = {
+        path.stem: ast.get_docstring(ast.parse(path.read_bytes())) for path in sorted(folder.glob("[a-z]*.py"))
+    }
+    command = import_module(f"{commands.__name__}.{_choose('spola', commands.__doc__, summaries, words)}")
+    program, words, kind, description = f"spola {words[0]}", words[1:], command.Options, command.__doc__
+    if choices := getattr(command, "CHOICES", None):
+        kind = choices[_choose(program, description, {name: kind.__doc__ for name, kind in choices.items()}, words)]
+        program, words, description = f"{program} {words[0]}", words[1:], inspect.getdoc(kind)
+
     import tyro
 
-    read = partial(tyro.cli, command.Options, prog=program, description=command.__doc__)
+    read = partial(tyro.cli, kind, prog=program, description=description)
     if (shown := list(map(printable, words))) != words:
         read(args=shown)  # tyro quotes the words that it refuses as they are.
     options = read(args=words)

@@ -65,7 +65,7 @@ class Tiling:
         axes += [axis for axis in range(mesh.ndim) if axis not in axes]
         shards = list(itertools.product(*(range(len(along)) for along in self.runs)))
         self.terms = math.prod(mesh.shape[axis] for axis in term_axes)
-        self.replicas = mesh.data_size // (len(shards) * self.terms)
+        self.replicas = mesh.size // (len(shards) * self.terms)
         # holders[shard][term][replica] is a rank.
         grid = mesh.transpose(axes).reshape(len(shards), self.terms, self.replicas)
         self.holders: dict[ShardIndex, list[list[int]]] = dict(zip(shards, grid.tolist(), strict=True))

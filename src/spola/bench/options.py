@@ -1,0 +1,215 @@
+"""Each benchmark's flags. A class's docstring is its help, and the module of its name runs it."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    json: bool = False
+    """Print JSON in place of a table."""
+
+
+@dataclass(frozen=True)
+class Chats(Options):
+    """Time the preparation of a file of chats, beside TRL's SFTTrainer and the tokenizer alone.
+
+    Spola renders, checks, labels, packs and writes its cache. SFTTrainer loads and tokenises, with no labels or
+    packing. `speedup` is over its better set-up, and `extra` is the peak memory that the preparation adds. It needs the
+    bench extra.
+    """
+
+    model: str = GRANITE
+    """A Hub id or a folder. Only its tokenizer and chat template are read."""
+    chats: int = 4_000
+    """Conversations in the file, of about 2,400 characters each."""
+    rounds: int = 3
+    """Turns for each contender; the median counts. Ten times the chats are prepared once."""
+
+
+@dataclass(frozen=True)
+class Checkpoint(Options):
+    """The stall of a save, beside torch's asynchronous save and one copy of the state; and the time to resume.
+
+    `stall` is all the time that training spends in Spola's calls for one save, and `copies` is that over `copy`, in
+    which each rank copies the state that it holds. `reserve` is paid once, after a run's first step, and `first stall`
+    is its first save's. `complete` is the time until the checkpoint is durable. `resume` loads it and draws the next
+    batch, at the start and at sample 10^12.
+    """
+
+    ranks: int = 2
+    """Local ranks, with one thread each."""
+    hidden: int | None = None
+    """Time one model of this hidden size, with 32 experts a layer, in place of the two standard ones."""
+    layers: int = 4
+    """With --hidden."""
+    folder: str | None = None
+    """A folder on the disk to measure. By default the system's temporary one."""
+    rounds: int = 3
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
+class Collectives(Options):
+    """Collectives on the spola backend, beside Gloo, Open MPI and a plain copy.
+
+    The first columns are those of nccl-tests. `torch` is the part of Spola's and Gloo's time that `dist.*` spends
+    before it reaches a backend. `vs` is a peer's time over Spola's. Open MPI takes part if the `bench` extra is
+    installed.
+    """
+
+    ranks: int = 2
+    """Local ranks, with one thread each."""
+    collectives: tuple[Collective, ...] = get_args(Collective)
+    sizes: tuple[int, ...] = ()
+    """Bytes of the larger of a rank's input and output. By default 64 KiB to 64 MiB, and an all_reduce of 8 bytes."""
+    rounds: int = 5
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
+class Exchange(Options):
+    """Dispatch + combine, beside transformers on Gloo and one copy of the routed rows.
+
+    `speedup` is transformers' time over Spola's, and `copies` is Spola's time over the copy's. `dispatch` and `int8
+    dispatch` time that half alone. On GPUs the peer is the PyTorch operations that transformers uses, `graph` is the
+    round trip replayed from a CUDA graph, and each `share` is a kernel's bandwidth over that of a copy.
+    """
+
+    ranks: int | None = None
+    """Local ranks, with one thread each: by default two, or one for each GPU."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes GPUs if there are some."""
+    tokens: int | None = None
+    """Tokens on each rank: time this one shape in place of the four standard ones."""
+    hidden: int = 1024
+    """With --tokens."""
+    experts: int = 32
+    """With --tokens."""
+    top_k: int = 8
+    dtype: Literal["bfloat16", "float16", "float32", "float64"] = "bfloat16"
+    transport: Literal["auto", "shared", "collective"] = "auto"
+    rounds: int = 5
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
+class Finetune(Options):
+    """Time a LoRA step on CPUs, beside transformers with PEFT in one process on the same cores.
+
+    Adapters are on attention and on the experts. `speedup` is over PEFT's best. `peak` sums the ranks' peak resident
+    memory, so pages that they share, such as the model's mapped file, count once for each. The default model needs 16
+    GB.
+    """
+
+    model: str = GRANITE
+    """A Hub id or a folder."""
+    ranks: int = 2
+    """Local ranks, with one thread each. PEFT gets as many threads."""
+    lora: int = 8
+    """The adapters' rank."""
+    global_batch: int = 4
+    """Samples in a step."""
+    seq_len: int = 128
+    """Tokens in a sample."""
+    steps: int = 3
+    """Timed steps, after one that is not; the median counts."""
+    peer_bfloat16: bool = False
+    """Also time PEFT in bfloat16, which is slow on a CPU without bfloat16 arithmetic."""
+
+
+@dataclass(frozen=True)
+class Generate(Options):
+    """Time prefill and decoding beside transformers' own set-ups and the bandwidth of memory."""
+
+    model: str = GRANITE
+    """A Hub id or a folder. The default is a download of 2.7 GB."""
+    prompt_tokens: int = 256
+    """Tokens in the prefill."""
+    new_tokens: int = 32
+    """Timed decode steps."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "bfloat16"
+    """The type of the weights."""
+    ranks: int | None = None
+    """By default one for each GPU, or else two. Each contender also runs as one process."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes GPUs if there are any."""
+    rounds: int = 3
+    """Turns for each contender."""
+
+
+@dataclass(frozen=True)
+class Reshard(Options):
+    """Time spola.reshard beside DTensor.redistribute, and its planner on a large mesh.
+
+    Checks each result first. `vs` columns say how many times faster Spola is; `copy` is one memory copy of a rank's
+    result.
+    """
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    ranks: int | None = None
+    """Local ranks to start: by default two, or one for each GPU."""
+    backends: tuple[Literal["gloo", "spola"], ...] = ("gloo", "spola")
+    """Backends for CPUs; GPUs use NCCL. DTensor is timed on each."""
+    mib: tuple[float, ...] = (0.004, 1, 64)
+    """Sizes of the whole tensor in MiB."""
+    plan_ranks: int = 1024
+    """Ranks of the mesh on which planning is timed."""
+    turn: float = 0.05
+    """Seconds that each contender runs at a time."""
+
+
+@dataclass(frozen=True)
+class Servers(Options):
+    """The rows that a parameter server pulls and pushes a second, and its memory, beside torch in one process.
+
+    A row counts once for a pull and a synchronous push together. Every id of a batch is distinct and drawn from the
+    whole table. `new` is the rate while the table fills. `tcp` treats the two processes as two hosts, over loopback.
+    """
+
+    rows: int = 2_000_000
+    """In the table."""
+    dim: int = 16
+    """The width of a row."""
+    batch: int = 8192
+    """Ids a step."""
+    rounds: int = 5
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
+class Slots(Options):
+    """How fast one thread of QueueDataset turns MultiSlot text into batches, beside plain Python and a bare read.
+
+    A line has a label, 13 floats and 26 slots of one or two ids. `piped` sends the file through a pipe_command. The
+    peaks are the memory that a pass adds, on the file and on one ten times as long.
+    """
+
+    megabytes: float = 40
+    """The size of the file. Eleven times as much is written to the temporary folder."""
+    batch: int = 512
+    """Samples a batch."""
+    rounds: int = 3
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
+class Train(Options):
+    """Time a training step of a Qwen3-MoE beside transformers' own set-ups and the bare matrix products.
+
+    It also measures what expert parallelism, sharding (FSDP) and recompute (gradient checkpointing) do to a rank's
+    memory.
+    """
+
+    ranks: int | None = None
+    """Local ranks, with one thread each; by default one for each GPU, or two. The one-process contender gets as many
+    threads."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train; auto takes GPUs if there are any."""
+    rounds: int = 3
+    """Turns for each contender."""
+    steps: int = 4
+    """Timed steps in a turn."""
