@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from spola.bench import train
-from spola.bench.train import Workload, measure
-from spola.bench.train_memory import measure_layout
+from spola.bench.train import Workload, measure, measure_layout
 from spola.train.settings import Settings
 
 SMALL = Workload(hidden=16, layers=1, experts=4, expert_hidden=8, top_k=2, global_batch=4, seq_len=8)

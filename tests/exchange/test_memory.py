@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import spola
-from spola.bench.memory import extra_mib
+from spola.bench.runner import extra_mib
 
 
 @pytest.mark.ranks(2)

@@ -11,7 +11,7 @@ import tyro
 from torch.distributed.run import parse_args
 
 from spola.cli.commands.train import Options
-from spola.parallel.degrees import Degrees
+from spola.parallel.recipe import Degrees
 from spola.train.recipe import recipe_of
 from tests.ranks import Ranks
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 import spola
 from spola import fleet
 from spola.parallel.apply import sharding
-from spola.parallel.degrees import Degrees
 from spola.parallel.plan.tensor_plan import tensor_styles
+from spola.parallel.recipe import Degrees
 from spola.parallel.weights import pretrained
 from tests.fleet.loops import assert_same, batch, build, distribute, held, share, start, summed_loss
 from tests.parallel.models import tiny_config

@@ -8,8 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from spola import fleet
-from spola.parallel.degrees import Degrees, fit_degrees
-from spola.parallel.recipe import LossScaling, Recipe
+from spola.parallel.recipe import Degrees, LossScaling, Recipe, fit_degrees
 from spola.strategy.to_recipe import read_strategy
 
 SAMPLES = Path(__file__).parent / "samples"  # paddlepaddle 3.3.1 wrote them.

@@ -18,8 +18,7 @@ import datasets
 import transformers
 
 from spola.bench import options
-from spola.bench.memory import extra_mib
-from spola.bench.runner import Contender, Record, Results, take_turns
+from spola.bench.runner import Contender, Record, Results, extra_mib, take_turns
 from spola.data import Examples, load_samples, standard_library
 from spola.models.pretrained.files import read_tokenizer
 

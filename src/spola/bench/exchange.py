@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from spola.bench import options
-from spola.bench.memory import extra_mib
-from spola.bench.runner import Record, Results, time_in_turn
+from spola.bench.runner import Record, Results, extra_mib, time_in_turn
 from spola.exchange import Exchange
 from spola.launch import choose_devices, launch
 

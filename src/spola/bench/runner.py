@@ -3,9 +3,11 @@
 Short calls share their processes. Whole programs get new ones for each turn, so that none inherits another's memory.
 """
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from resource import RUSAGE_SELF, getrusage
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from spola.group.launchers import torchrun_place
 from spola.group.team import team_of
 from spola.launch import launch
+from spola.memory.pool import release_memory
 
 Record = dict[str, Any]
 Results = Iterator[tuple[str, list[Record] | None]]
@@ -96,3 +99,16 @@ def time_in_turn(
         repeats[name] = max(1, round(turn / seconds))
     turns = [{name: _seconds_a_call(call, repeats[name]) for name, call in contenders.items()} for _ in range(rounds)]
     return {name: statistics.median(times[name] for times in turns) for name in contenders}
+
+
+def _status_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def extra_mib(call: Callable[[], object], result_bytes: int) -> float:
+    """The peak memory of `call` beyond its inputs and results, with all shared memory that this rank has touched."""
+    release_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _status_mib("VmRSS") - _status_mib("RssShmem")
+    call()
+    return _status_mib("VmHWM") - before - result_bytes / 2**20

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from spola.backend.group import Group
 from spola.bench import options
-from spola.bench.memory import extra_mib
-from spola.bench.runner import Record, Results
+from spola.bench.runner import Record, Results, extra_mib
 from spola.launch import launch
 from spola.sparse.client import Client, Update
 from spola.sparse.server import Server

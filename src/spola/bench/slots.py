@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from spola.bench import options
-from spola.bench.memory import extra_mib
-from spola.bench.runner import Record, Results, time_in_turn
+from spola.bench.runner import Record, Results, extra_mib, time_in_turn
 from spola.fleet.dataset import QueueDataset
 from spola.fleet.multislot import Slot
 

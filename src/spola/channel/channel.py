@@ -13,8 +13,7 @@ from spola.channel.paths import Path
 from spola.compat.profiler import is_profiling
 from spola.group.errors import PeerError
 from spola.memory import pool
-from spola.memory.checks import is_dense
-from spola.memory.tensors import check_memory, dense, describe, overwrite
+from spola.memory.tensors import check_memory, dense, describe, is_dense, overwrite
 from spola.tracing import traced
 
 SLOTS = 64

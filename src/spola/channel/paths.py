@@ -14,8 +14,7 @@ from torch import Tensor
 from spola import _core
 from spola.group.links import Links, Words
 from spola.group.team import Team
-from spola.memory.checks import hold
-from spola.memory.tensors import span
+from spola.memory.tensors import hold, span
 
 
 class Path(Protocol):

@@ -1,10 +1,29 @@
-"""The saved model that a run started from. A checkpoint may name it in place of holding its frozen weights."""
+"""The saved model that a run started from. Frozen parameters that still have its values need not be saved."""
 
+import re
+import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
 
 from spola.arguments import argument
+from spola.checkpoint.local_blocks import Shares, local
+from spola.checkpoint.state_names import NamedModel, Optimizers, innermost, listed
+from spola.checkpoint.tensorfile import bytes_of, checksum
+from spola.compat.dtensor import values
+from spola.compat.tensors import count_of_writes
+from spola.group.team import Team
+from spola.storage.folder import FAILURES
+
+if TYPE_CHECKING:
+    from spola.models.pretrained.saved_weights import SavedWeights
+
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 def locate(name: str) -> str:
@@ -60,3 +79,129 @@ def base_files(entry: Mapping[str, Any], name: str | None) -> list[str]:
             f"Say where the right model is with {argument('base')}."
         )
     return weight_files(name)
+
+
+class _Verdict(NamedTuple):
+    parameter: "weakref.ref[Tensor]"
+    stamp: tuple[object, ...]
+    is_unchanged: bool
+
+
+class FrozenWeights:
+    """Compares a rank's part of each frozen parameter with the base's files: once, and again if its stamp changes."""
+
+    def __init__(self, base: str, team: Team) -> None:
+        from spola.models.pretrained.hub import weight_files  # Here, as it imports transformers.
+
+        self.entry: dict[str, Any] = {**describe_base(base), "compared": True}
+        """For the manifest."""
+        self._files, self._team, self._shares = weight_files(base), team, Shares(team.global_rank)
+        self._verdicts: dict[str, _Verdict] = {}
+
+    def left_out(self, model: nn.Module, optimizers: Optimizers) -> set[str]:
+        """The names of the parameters that are frozen, have no optimizer state, and are the base's. Collective."""
+        with self._team.together(FAILURES) as kept:
+            named = NamedModel(model)
+            states = [innermost(optimizer).state for optimizer in listed(optimizers)]
+            frozen = {
+                name: p for name, p in named.values.items() if isinstance(p, nn.Parameter) and not p.requires_grad
+            }
+            idle = {name: p for name, p in frozen.items() if not any(state.get(p) for state in states)}
+            self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if name in idle}
+            kept += sorted(frozen.keys() - self._unchanged(_Base(self._files, model), idle))
+            kept += [name for name, p in named.values.items() if isinstance(p, nn.Parameter) and p.requires_grad]
+        return frozen.keys() - kept
+
+    def read_changed(self, model: nn.Module, manifest: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        """For a resume: the parts of the model that the checkpoint leaves to the base, but that are not the base's now.
+
+        Each comes with the values to copy into it. Not collective.
+        """
+        saved = manifest["model"]
+        shapes = {name: entry["$base"] for name, entry in saved.items() if isinstance(entry, dict) and "$base" in entry}
+        if shapes and (theirs := manifest["base"])["weights"] != self.entry["weights"]:
+            raise ValueError(
+                f"The checkpoint takes its frozen weights from {theirs['name']} (weights {theirs['weights']}), but "
+                f"base is {self.entry['name']} (weights {self.entry['weights']}). Give the run's own base."
+            )
+        if not shapes or not manifest["base"].get("compared"):  # Its run may have changed them on purpose, unsaved.
+            return []
+        base, named = _Base(self._files, model), NamedModel(model)
+        parameters = {name: named.values[name] for name in shapes}
+        copies = []
+        for name in sorted(shapes.keys() - self._unchanged(base, parameters)):
+            parameter = parameters[name]
+            if list(parameter.shape) != shapes[name] or not base.holds(parameter):
+                raise ValueError(
+                    f"The checkpoint takes {name}, of shape {shapes[name]}, from {self.entry['name']}, which does not "
+                    f"give the model's of shape {list(parameter.shape)}. Build the model as the run did."
+                )
+            for block in self._shares.of(name, parameter).blocks:
+                copies.append((local(parameter)[block.local_slices], base.read(parameter, block.slices)[0]))
+        return copies
+
+    def _unchanged(self, base: "_Base", parameters: Mapping[str, Tensor]) -> set[str]:
+        for name, parameter in parameters.items():
+            verdict, stamp = self._verdicts.get(name), _stamp(parameter)
+            if verdict is None or verdict.parameter() is not parameter or verdict.stamp != stamp:
+                self._verdicts[name] = _Verdict(weakref.ref(parameter), stamp, self._equals(base, name, parameter))
+        return {name for name in parameters if self._verdicts[name].is_unchanged}
+
+    def _equals(self, base: "_Base", name: str, parameter: Tensor) -> bool:
+        part = local(parameter)
+        try:
+            return base.holds(parameter) and all(
+                torch.equal(part[block.local_slices], saved.to(part))
+                for block in self._shares.of(name, parameter).blocks
+                for saved in base.read(parameter, block.slices)
+            )
+        except (OSError, SafetensorError):  # The base has gone since the run began, so the checkpoint must do without.
+            return False
+
+
+class _Base:
+    """The base's values for a model's parameters. Its files are opened only when asked for.
+
+    The transformers model may lie inside another module, and PEFT may have wrapped its layers.
+    """
+
+    def __init__(self, files: list[str], model: nn.Module) -> None:
+        self._files, self._model = files, model
+        self._saved: SavedWeights | None = None
+        self._names: dict[int, list[str]] = defaultdict(list)
+
+    def holds(self, parameter: Tensor) -> bool:
+        saved, names = self._open(), self._names[id(parameter)]
+        return bool(names) and all(saved.holds(name, parameter.shape) for name in names)
+
+    def read(self, parameter: Tensor, slices: tuple[slice, ...]) -> list[Tensor]:
+        """A part of the parameter, for each name under which the model ties it."""
+        saved = self._open()
+        return [saved.read(name, parameter.shape, slices) for name in self._names[id(parameter)]]
+
+    def _open(self) -> "SavedWeights":
+        from transformers import PreTrainedModel
+
+        from spola.models.pretrained.saved_weights import SavedWeights
+
+        if self._saved is None:
+            inner = next((module for module in self._model.modules() if isinstance(module, PreTrainedModel)), None)
+            named = NamedModel(self._model if inner is None else inner).values
+            plain = {_PEFT_WRAPPERS.sub("", name): value for name, value in named.items()}
+            self._saved = SavedWeights(self._files, inner, plain)
+            for name, value in plain.items():
+                self._names[id(value)].append(name)
+        return self._saved
+
+
+def _stamp(parameter: Tensor) -> tuple[object, ...]:
+    """Changes with a parameter's values, at a small share of the cost of reading them.
+
+    torch counts the writes to a tensor, but not those through `.data`, NumPy or a fused optimizer. For those, the first
+    row and first column of each matrix stand for the whole.
+    """
+    part = local(parameter)
+    edges = [part[..., 0], part[..., 0, :]] if part.ndim >= 2 and part.numel() else [part]
+    digests = [checksum(bytes_of(edge.contiguous().cpu())) for edge in edges]
+    writes = [0 if tensor.is_inference() else count_of_writes(tensor) for tensor in (parameter, values(parameter))]
+    return part.data_ptr(), part.dtype, part.shape, *writes, *digests

@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch.distributed as dist
 from torch import nn
 
-from spola.checkpoint.contents import model_files
-from spola.checkpoint.frozen import FrozenWeights
+from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.load import load
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from spola.checkpoint.save import Save, finish_save
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
-from spola.checkpoint.write_plan import find_part
+from spola.checkpoint.write_plan import find_part, model_files
 from spola.group.team import team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
-from spola.storage.errors import FAILURES
+from spola.storage.folder import FAILURES
 from spola.terminal import say
 from spola.tracing import traced
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from spola.arguments import argument
-from spola.checkpoint.adapter import Adapters
+from spola.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapters
 from spola.checkpoint.base_model import base_files, locate
 from spola.checkpoint.load import require_same_names
 from spola.checkpoint.reader import Reader
-from spola.checkpoint.tensorfile import write_tensors
+from spola.checkpoint.tensorfile import stated_size, write_tensors
 from spola.compat.transformers_models import config_from_fields, float32_patterns
 from spola.models.expert_layer import expert_layer
-from spola.storage import Folder, PathLike
+from spola.storage import DamageError, Folder, PathLike
 from spola.tracing import traced
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -178,3 +178,40 @@ def export_model(
     for name, data in files.items():
         folder.write(name, data)
     return [*names, *files]
+
+
+def require_whole_export(checkpoint: PathLike, out: PathLike, *, is_adapter: bool) -> None:
+    """Raises DamageError if a file that the export of `checkpoint` wrote to `out` is missing or cut.
+
+    A config or template that was edited since is no damage.
+    """
+    folder, written = Folder(out), Reader(Folder(checkpoint)).files()
+    if is_adapter:
+        written.pop(CONFIG, None)
+        written[ADAPTER_CONFIG] = b""
+    for name, original in written.items():
+        if name.endswith(".json"):
+            _read_json(folder, name)
+        elif len(data := folder.read(name)) < len(original.rstrip()) and original.startswith(data):
+            raise DamageError(f"{folder.address(name)} is cut short.")
+    for name in [ADAPTER_WEIGHTS] if is_adapter else _weight_files(folder):
+        if (size := folder.size(name)) != (stated := stated_size(folder, name)):
+            raise DamageError(f"{folder.address(name)} has {size:,} bytes, but its header says {stated:,}.")
+
+
+def _weight_files(folder: Folder) -> Iterator[str]:
+    if not folder.has(INDEX):
+        yield SINGLE_FILE
+        return
+    match _read_json(folder, INDEX):
+        case {"weight_map": dict(homes)}:
+            yield from sorted(set(map(str, homes.values())))
+        case _:
+            raise DamageError(f"{folder.address(INDEX)} has no weight_map.")
+
+
+def _read_json(folder: Folder, name: str) -> object:
+    try:
+        return json.loads(folder.read(name))
+    except ValueError as error:
+        raise DamageError(f"{folder.address(name)} is not whole JSON ({error}).") from error

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from spola.checkpoint.adapter import ALPHA
-from spola.checkpoint.frozen import FrozenWeights
+from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.local_blocks import Share, Shares, local
 from spola.checkpoint.manifest import decode
 from spola.checkpoint.reader import Reader
@@ -20,7 +20,7 @@ from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, inne
 from spola.compat import dtensor
 from spola.group.team import Team, team_of
 from spola.storage import Folder, PathLike
-from spola.storage.errors import FAILURES
+from spola.storage.folder import FAILURES
 from spola.tracing import traced
 
 

@@ -13,17 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from spola.checkpoint.commit import merge
-from spola.checkpoint.contents import model_files
-from spola.checkpoint.frozen import FrozenWeights
-from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest, write_manifest
+from spola.checkpoint.base_model import FrozenWeights
+from spola.checkpoint.manifest import MANIFEST, UNFINISHED, merge, read_manifest, write_manifest
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.tensorfile import DTYPE_NAMES, write_tensors
-from spola.checkpoint.write_plan import Part, find_part
+from spola.checkpoint.write_plan import Part, find_part, model_files
 from spola.group.team import Team, team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
-from spola.storage.errors import FAILURES
+from spola.storage.folder import FAILURES
 from spola.tracing import traced
 
 if TYPE_CHECKING:

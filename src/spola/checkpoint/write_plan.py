@@ -1,21 +1,181 @@
-"""Works out, with the other ranks, which blocks of a checkpoint this rank writes."""
+"""What one rank has to save, and which blocks of it are this rank's to write."""
 
+import json
+import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from spola.checkpoint.commit import SPREAD
-from spola.checkpoint.contents import Contents, Outline
-from spola.checkpoint.frozen import FrozenWeights
-from spola.checkpoint.state_names import Optimizers
-from spola.checkpoint.tensorfile import checksum
+from spola.checkpoint.base_model import FrozenWeights
+from spola.checkpoint.local_blocks import Share, Shares, local
+from spola.checkpoint.manifest import SPREAD, encode
+from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
+from spola.checkpoint.tensorfile import DTYPE_NAMES, checksum
 from spola.group.team import Team
+from spola.models.lora.adapters import describe_adapters
 from spola.resharding import Block
-from spola.storage.errors import FAILURES
+from spola.storage.folder import FAILURES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# These say how a step is computed on this machine, not what it computes, so they are the loading run's to choose.
+_NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+
+Outline = dict[str, tuple[str, tuple[int, ...], int]]  # Each tensor's type, shape and layout number.
+
+
+def model_files(model: nn.Module, tokenizer: "PreTrainedTokenizerBase | None") -> dict[str, bytes]:
+    """What transformers keeps beside a model's weights."""
+    files = {}
+    module: Any = unwrap(model)
+    module = module.get_base_model() if hasattr(module, "get_base_model") else module  # Inside a PeftModel.
+    kinds = [kind for kind in type(module).__mro__ if kind.__module__.startswith("transformers")]
+    if kinds and hasattr(module, "save_pretrained"):
+        config = json.loads(module.config.to_json_string()) | {"architectures": [kinds[0].__name__]}
+        config.pop("distributed_config", None)
+        files["config.json"] = json.dumps(config, indent=2).encode()
+        if generation := getattr(module, "generation_config", None):
+            files["generation_config.json"] = generation.to_json_string().encode()
+    if tokenizer is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            files |= {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return files
+
+
+class Contents:
+    """A rank's view of a checkpoint: `fields` for the manifest, which refer to `tensors` by key."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        state: Mapping[str, Any] | None,
+        team: Team,
+        base: Mapping[str, Any] | None,
+        left_out: Container[str],
+    ) -> None:
+        if not isinstance(state, Mapping | None):
+            raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
+        self._team, self._shares = team, Shares(team.global_rank)
+        self._left_out = left_out
+        self._keys: dict[int, str] = {}
+        self.tensors: dict[str, tuple[torch.Tensor, Share]] = {}
+        self._own: set[str] = set()  # Keys that no other rank has.
+        named = NamedModel(model)
+        self.fields: dict[str, Any] = {
+            "state": encode(state or {}, "state"),
+            **({"base": base} if base else {}),
+            "model": {name: self._model_value(name, value) for name, value in named.values.items()},
+            "optimizer": self._optimizers(named, optimizers),
+        }
+        if adapters := list(describe_adapters(named.module, named.name_of)):
+            trained = {name for name, value in named.values.items() if getattr(value, "requires_grad", False)}
+            others = trained.difference(*((one["A"], one["B"]) for one in adapters))
+            self.fields["lora"] = {"adapters": adapters, "others": sorted(others)}
+        self._buffers = {key for key in self._keys.values() if not isinstance(self.tensors[key][0], nn.Parameter)}
+        self.add_own(f"random/{team.rank}/cpu", torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            self.add_own(f"random/{team.rank}/cuda", torch.cuda.get_rng_state())
+
+    def _store(self, key: str, tensor: torch.Tensor) -> str:
+        if tensor.dtype not in DTYPE_NAMES:
+            raise ValueError(f"{key} is of type {tensor.dtype}, which safetensors cannot hold.")
+        if key in self.tensors:
+            raise ValueError(f"Two tensors would be saved as {key}. Give each parameter to one optimizer only.")
+        self.tensors[key] = tensor.to_dense() if tensor.is_sparse else tensor, self._shares.of(key, tensor)
+        return key
+
+    def add_own(self, key: str, tensor: torch.Tensor) -> None:
+        self._own.add(self._store(key, tensor))
+
+    def _model_value(self, name: str, value: object) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return encode(value, f"model/{name}", self._store)
+        if name in self._left_out:
+            return {"$base": list(value.shape)}
+        if id(value) not in self._keys:
+            self._keys[id(value)] = self._store(f"model/{name}", value)
+        return {"$tensor": self._keys[id(value)]}
+
+    def _optimizers(self, named: NamedModel, optimizers: Optimizers) -> dict[str, Any] | None:
+        if optimizers is None:
+            return None
+        groups: list[dict[str, Any]] = []
+        states = {}
+        for optimizer in listed(optimizers):
+            for group in optimizer.param_groups:
+                settings = {name: value for name, value in group.items() if name not in _NOT_SAVED}
+                groups.append(
+                    {
+                        "algorithm": algorithm(optimizer),
+                        "parameters": [named.name_of(parameter) for parameter in group["params"]],
+                        "settings": encode(settings, f"settings/{len(groups)}", self._store),
+                    }
+                )
+            for parameter, state in innermost(optimizer).state.items():
+                if state:
+                    name = named.name_of(parameter)
+                    _refuse_bare_shards(name, parameter, state)
+                    states[name] = encode(state, f"optimizer/{name}", self._store)
+        return {"groups": groups, "state": states}
+
+    @property
+    def seats(self) -> list[str]:
+        return self._shares.seats
+
+    def outline(self) -> Outline:
+        """The tensors that other ranks may hold too."""
+        shared = ((key, *self.tensors[key]) for key in sorted(self.tensors.keys() - self._own))
+        return {key: (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), share.layout) for key, tensor, share in shared}
+
+    def samples(self) -> list[tuple[str, str, list[float]]]:
+        """Each parameter's key, seat and a few values, by which to see whether replicas do hold the same."""
+        samples = []
+        for key in sorted(set(self._keys.values()) - self._buffers):
+            tensor, share = self.tensors[key]
+            if (values := local(tensor)).is_contiguous():
+                few = values.view(-1)[:: values.numel() // 8 + 1].tolist()
+                samples.append((key, self.seats[share.layout], [value.real for value in few]))
+        return samples
+
+    def blocks_to_write(self, replicas_of: Callable[[str], Sequence[int]]) -> list[tuple[str, Block, torch.Tensor]]:
+        """Deals each share to the one of its replicas that has had least so far. They all work out the same deal."""
+        dealt: dict[Sequence[int], Counter[int]] = defaultdict(Counter)
+        mine = []
+        for key, (tensor, share) in sorted(self.tensors.items(), key=lambda item: (-item[1][0].numel(), item[0])):
+            if key not in self._own and share.blocks:
+                replicas = replicas_of(key)
+                load = dealt[replicas]
+                # Buffers such as batch statistics may differ by rank. As under DDP, the first rank's count.
+                writer = replicas[0] if key in self._buffers else min(replicas, key=load.__getitem__)
+                load[writer] += math.prod(share.local_shape)
+                if writer != self._team.global_rank:
+                    continue
+            values = local(tensor)
+            mine += [(key, b, values if b.size == values.shape else values[b.local_slices]) for b in share.blocks]
+        return mine
+
+
+def _refuse_bare_shards(name: str, parameter: torch.Tensor, state: Mapping[str, object]) -> None:
+    if isinstance(parameter, DTensor):
+        for field, value in state.items():
+            if type(value) is torch.Tensor and value.ndim and value.shape == local(parameter).shape != parameter.shape:
+                raise ValueError(
+                    f"The optimizer's {field} for {name} is a bare shard, whose place in the whole is unknown. "
+                    "Keep it as a DTensor, as torch.zeros_like(parameter) gives."
+                )
 
 
 class Part(NamedTuple):

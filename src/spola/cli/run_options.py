@@ -13,7 +13,6 @@ from spola.group.launchers import Place, launched_place
 from spola.parallel.recipe import Recipe
 from spola.terminal import say
 from spola.train.config_file import read_config
-from spola.train.recipe import read_strategy_file, recipe_of
 from spola.train.settings import Settings
 
 
@@ -41,6 +40,8 @@ def from_files(options: Options) -> Options:
     if options.steps is not None or options.epochs is not None:  # Either flag wins over the file's length.
         values |= {"steps": None, "epochs": None}
     if strategy := options.strategy or values.get("strategy"):  # Below the file, which is below the flags.
+        from spola.train.recipe import read_strategy_file
+
         recipe, warning = read_strategy_file(strategy)
         if warning is not None and (launched_place() or Place()).rank == 0:
             say(f"--strategy: {warning}")
@@ -55,6 +56,8 @@ def settings_of(options: RunOptions) -> tuple[Settings, Recipe]:
     """Raises ValueError if no run can use them."""
     settings = Settings(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)})
     settings.check()
+    from spola.train.recipe import recipe_of
+
     return settings, recipe_of(settings, options.strategy_recipe)
 
 

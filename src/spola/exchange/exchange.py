@@ -11,19 +11,16 @@ from torch import Tensor
 
 from spola.compat.profiler import is_profiling
 from spola.exchange import checks, fast_path, gradients
-from spola.exchange.arguments import agreed_placement, describe_experts
-from spola.exchange.background import Pending, completed
-from spola.exchange.inputs import readable, refuse
+from spola.exchange.background import Pending, completed, start_on_stream
+from spola.exchange.checks import agreed_placement, describe_experts
 from spola.exchange.routed import Moved, Routed, tie_combine, tie_dispatch
-from spola.exchange.streams import start_on_stream
-from spola.exchange.transports import Transport
+from spola.exchange.transports import Transport, readable, refuse
 from spola.exchange.transports.choice import UnsuitableError, choose_transport
 from spola.exchange.transports.communicator import communicator_of
 from spola.exchange.transports.fused import FusedRoute, FusedTransport
 from spola.group.team import Team, team_of
 from spola.kernels.quant import Quant
-from spola.memory.checks import alias, hold
-from spola.memory.tensors import NAMES
+from spola.memory.tensors import NAMES, alias, hold
 from spola.tracing import trace_range, traced
 
 T = TypeVar("T")

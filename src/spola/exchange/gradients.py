@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spola.exchange.inputs import readable, refuse
-from spola.exchange.transports import Route
+from spola.exchange.transports import Route, readable, refuse
 from spola.memory.tensors import describe
 from spola.tracing import traced
 

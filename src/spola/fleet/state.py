@@ -12,9 +12,8 @@ import torch.distributed as dist
 from spola.fleet import job
 from spola.fleet.roles import RoleMaker
 from spola.group.team import team_of
-from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh, mesh_of
-from spola.parallel.recipe import Recipe
+from spola.parallel.recipe import Degrees, Recipe
 from spola.parallel.step.gradients import Gradients
 from spola.strategy.strategy import DistributedStrategy
 from spola.strategy.to_recipe import read_strategy

@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 from spola.group.launchers import Place, torchrun_place
 from spola.launch.devices import Devices, choose_devices
-from spola.launch.job import Job
-from spola.launch.launched import run_as_one_rank
+from spola.launch.job import Job, run_as_one_rank
 from spola.launch.local import run_on_local_ranks
 
 __all__ = ["Devices", "choose_devices", "launch", "launch_on"]

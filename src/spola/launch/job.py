@@ -1,5 +1,7 @@
-"""What every rank is to run, whoever started it."""
+"""What every rank is to run, and how it runs under a launcher such as torchrun or srun."""
 
+import contextlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,8 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spola.group.join import join
+from spola.group.join import join, meet
 from spola.group.launchers import Place
+from spola.launch.failures import Cause, describe_error
+from spola.terminal import say
 
 
 @dataclass(frozen=True)
@@ -33,3 +37,27 @@ class Job:
             torch.set_num_threads(self.threads)
         join(place, store, self.backend, None if self.timeout is None else timedelta(seconds=self.timeout))
         return self.function(*self.args)
+
+
+def run_as_one_rank(job: Job, place: Place) -> Any:
+    """Rank 0 gets the result, and the others None. Of the ranks that fail, only the first says why."""
+    try:
+        store = meet(place, dist.default_pg_timeout if job.timeout is None else timedelta(seconds=job.timeout))
+    except dist.DistError as error:
+        sys.exit(str(error))
+    try:
+        result = job.run(place, store)
+    except Exception as error:
+        failure = describe_error(error, place.rank, job.memory_advice)
+        if failure.cause == Cause.BUG:
+            sys.exit(failure.message)
+        with contextlib.suppress(dist.DistError):  # The store may have gone with the rank that failed.
+            if store.add("failures", 1) > 1:
+                store.wait(["reported"])
+                sys.exit(1)
+        say(failure.message)
+        with contextlib.suppress(dist.DistError):
+            store.set("reported", "")
+        sys.exit(1)
+    dist.destroy_process_group()
+    return result if place.rank == 0 else None

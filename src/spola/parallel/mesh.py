@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from spola.group.team import Team, team_of
-from spola.parallel.degrees import Degrees
+from spola.parallel.recipe import Degrees
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,82 @@
-"""What a strategy or the command's flags ask for, in Spola's own terms."""
+"""What a strategy or the command's flags ask for, and how many ranks each kind of parallelism then takes."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from spola.parallel.degrees import Degrees, fit_degrees
+
+@dataclass(frozen=True)
+class Degrees:
+    """There are data x sharding x tensor ranks, and tensor peers are neighbours. `expert` cuts the same ranks anew."""
+
+    data: int = 1
+    sharding: int = 1
+    tensor: int = 1
+    expert: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.sharding * self.tensor
+
+    @property
+    def data_ranks(self) -> int:
+        """How many different shares of a batch there are."""
+        return self.data * self.sharding
+
+    @property
+    def expert_replicas(self) -> int:
+        return self.ranks // self.expert
+
+    @property
+    def expert_sharding(self) -> int:
+        """Over how many of its replicas an expert is sharded."""
+        return math.gcd(self.sharding, self.expert_replicas)
+
+    @property
+    def dense_grid(self) -> tuple[int, int, int]:
+        return self.data, self.sharding, self.tensor
+
+    @property
+    def expert_grid(self) -> tuple[int, int, int]:
+        return self.expert_replicas // self.expert_sharding, self.expert_sharding, self.expert
+
+    def __str__(self) -> str:
+        return f"data {self.data} x sharding {self.sharding} x tensor {self.tensor}, experts over {self.expert}"
+
+
+def fit_degrees(
+    ranks: int, *, data: int | None = None, sharding: int | None = 1, tensor: int = 1, expert: int | None = None
+) -> Degrees:
+    """The degrees on `ranks` ranks. `sharding`, or else `data`, of None takes what is left; `expert` of None, all."""
+    everyone = f"the {ranks} ranks" if ranks > 1 else "the 1 rank"
+    expert = ranks if expert is None else expert
+    _require_divisor("expert-parallel", expert, ranks, everyone)
+    _require_divisor("tensor-parallel", tensor, ranks, everyone)
+    left = ranks // tensor
+    room = everyone if tensor == 1 else f"{left}, which is what a tensor-parallel size of {tensor} leaves of {everyone}"
+    if sharding is None:
+        _require_divisor("data-parallel", data or 1, left, room)
+        sharding = left // (data or 1)
+    _require_divisor("sharding", sharding, left, room)
+    if data not in (None, left // sharding):
+        raise ValueError(
+            f"The data-parallel size is {data}, but data x sharding {sharding} x tensor {tensor} must make {everyone}: "
+            f"use {left // sharding}, or leave it out."
+        )
+    return Degrees(left // sharding, sharding, tensor, expert)
+
+
+def nearest_divisors(wanted: int, number: int) -> str:
+    """Up to four divisors of `number`, those nearest to `wanted`, for a message."""
+    divisors = (n for n in range(1, number + 1) if number % n == 0)
+    return ", ".join(map(str, sorted(sorted(divisors, key=lambda n: abs(math.log(n / max(wanted, 1))))[:4])))
+
+
+def _require_divisor(kind: str, degree: int, number: int, what: str) -> None:
+    if degree < 1 or number % degree:
+        raise ValueError(
+            f"The {kind} size is {degree}, but it must divide {what}: use {nearest_divisors(degree, number)}."
+        )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from spola.storage.claim import Claim
 from spola.storage.entry import PathLike
-from spola.storage.errors import CheckpointError, DamageError
-from spola.storage.folder import Folder
+from spola.storage.folder import CheckpointError, DamageError, Folder
 
 __all__ = ["CheckpointError", "Claim", "DamageError", "Folder", "PathLike"]

@@ -14,8 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from spola.storage.errors import CheckpointError, DamageError
-from spola.storage.folder import Folder
+from spola.storage.folder import CheckpointError, DamageError, Folder
 from spola.storage.writers import WRITER, has_ended, is_on_this_host, new_writer
 
 EXPIRY_SECONDS = 30.0

@@ -1,17 +1,24 @@
-"""`fleet.DistributedStrategy`."""
+"""`fleet.DistributedStrategy`. Its protobuf description is built from fields.txt, so no generated code is needed."""
 
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import Message
 
-from spola.strategy.schema import strategy_class
 from spola.strategy.section import Section, suggest
 
 _LARGEST_FILE = 1 << 20
+_Field = descriptor_pb2.FieldDescriptorProto
+_ENUMS = {
+    "Mode": {"COLLECTIVE": 1, "PS": 2, "PIPELINE": 3, "HETER": 4},
+    "TableType": {"PS_SPARSE_TABLE": 0, "PS_DENSE_TABLE": 1},
+}
 
 
 class DistributedStrategy:
@@ -99,3 +106,28 @@ def _explained(complaint: str, message: Any) -> str:
         return complaint
     fields = message.DESCRIPTOR.file.message_types_by_name[found[1]].fields_by_name
     return f"line {complaint.partition(':')[0]} has the unknown field {found[2]}. {suggest(found[2], fields)}"
+
+
+@cache
+def strategy_class() -> type[Message]:
+    file = descriptor_pb2.FileDescriptorProto(name="strategy.proto", syntax="proto2")
+    for name, members in _ENUMS.items():
+        enum = file.enum_type.add(name=name)
+        for member, number in members.items():
+            enum.value.add(name=member, number=number)
+    for line in files(__package__).joinpath("fields.txt").read_text().splitlines():
+        if line[:1].isalpha():
+            fields = file.message_type.add(name=line).field
+        elif line.startswith(" "):
+            name, kind, *default = line.split()
+            label = _Field.LABEL_REPEATED if kind.endswith("[]") else _Field.LABEL_OPTIONAL
+            field = fields.add(name=name, number=len(fields) + 1, label=label, default_value=next(iter(default), None))
+            kind = kind.removesuffix("[]")
+            if kind.islower():
+                field.type = getattr(_Field, f"TYPE_{kind.upper()}")
+            else:
+                field.type, field.type_name = _Field.TYPE_ENUM if kind in _ENUMS else _Field.TYPE_MESSAGE, f".{kind}"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    result: type[Message] = message_factory.GetMessageClass(pool.FindMessageTypeByName("DistributedStrategy"))
+    return result

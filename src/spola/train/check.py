@@ -12,9 +12,8 @@ import transformers
 from torch import Tensor
 
 from spola.compat.dtensor import whole
-from spola.parallel.degrees import Degrees
 from spola.parallel.mesh import Mesh
-from spola.parallel.recipe import Recipe
+from spola.parallel.recipe import Degrees, Recipe
 from spola.train.data.inputs import Inputs, read_inputs
 from spola.train.data.stream import Stream
 from spola.train.model.build import Blueprint, build_mesh, model_config

@@ -10,12 +10,11 @@ from torch import nn
 from spola import limits
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.vocabulary import with_vocabulary
-from spola.parallel.degrees import Degrees
 from spola.parallel.plan import plan
 from spola.parallel.plan.blocks import find_blocks
 from spola.parallel.plan.cuts import Cut
 from spola.parallel.plan.tensor_plan import STYLES
-from spola.parallel.recipe import Recipe
+from spola.parallel.recipe import Degrees, Recipe
 from spola.train.model.build import Blueprint, model_config, model_tokenizer
 from spola.train.model.vocabulary import new_tokens
 from spola.train.recipe import micro_batch_of

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from spola.checkpoint import export_model
 from spola.checkpoint.adapter import export_adapter
-from spola.checkpoint.verify_export import require_whole_export
+from spola.checkpoint.export import require_whole_export
 from spola.group.team import team_of
 from spola.storage import CheckpointError, Claim, DamageError, Folder
 from spola.terminal import say

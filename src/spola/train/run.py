@@ -16,20 +16,17 @@ from spola.data.cache.entries import READING_VERSION
 from spola.group.team import team_of
 from spola.parallel.recipe import Recipe
 from spola.terminal import say
-from spola.train.data.inputs import read_inputs
+from spola.train.data.inputs import has_other_data, read_inputs, refuse_changes
 from spola.train.data.stream import Draw, Stream
-from spola.train.identity import has_other_data, refuse_changes
 from spola.train.logs.exchange_log import ExchangeLog
 from spola.train.logs.progress import introduce, show_progress
 from spola.train.logs.sinks import Log, open_log
 from spola.train.model.build import Blueprint, build_mesh, model_config
-from spola.train.model.special_tokens import name_special_tokens
-from spola.train.model.vocabulary import tokens_to_add
+from spola.train.model.vocabulary import name_special_tokens, tokens_to_add
 from spola.train.output import Output
-from spola.train.sample_text import write_sample
 from spola.train.settings import DEMO_STEPS, PATHS, Settings
 from spola.train.signals import any_signal, catching_signals, count_signals
-from spola.train.step.evaluate import evaluate, require_examples_apart
+from spola.train.step.evaluate import evaluate, require_examples_apart, write_sample
 from spola.train.step.trainer import Trainer
 from spola.train.watchdog import Watchdog
 

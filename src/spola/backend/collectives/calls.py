@@ -10,8 +10,7 @@ from torch import Tensor
 
 from spola import _core
 from spola.backend.collectives.call_queue import Job
-from spola.backend.collectives.engine import NOTHING, Engine
-from spola.backend.collectives.reductions import Reduction, reduction_for
+from spola.backend.collectives.engine import NOTHING, Engine, Reduction, reduction_for
 from spola.backend.collectives.staging import Staging, check_memory
 from spola.group.team import Team, digest
 from spola.memory.tensors import NAMES, Span, describe

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from spola import _core
-from spola.backend.collectives.engine import NOTHING, HostEngine
-from spola.backend.collectives.reductions import Reduction
+from spola.backend.collectives.engine import NOTHING, HostEngine, Reduction
 from spola.backend.p2p.mailbox import Mailbox
 from spola.backend.p2p.matching import COLLECTIVE, Post
 from spola.group.errors import MismatchError, PeerError

@@ -5,17 +5,19 @@ With no arguments, a small model learns from the source of Python's standard lib
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from spola import limits
 from spola.cli.run_options import RunOptions, from_files, launch_run, settings_of
+from spola.cli.table import as_bytes, print_records
 from spola.parallel.recipe import Recipe
 from spola.terminal import printable
 from spola.train.settings import Settings
 
 if TYPE_CHECKING:
+    from spola.train.dry_run import Forecast
     from spola.train.run import Outcome
 
 
@@ -49,16 +51,15 @@ def run(options: Options) -> None:
 
 
 def _dry_run(settings: Settings, recipe: Recipe) -> None:
-    from spola.cli.forecast import print_forecast
     from spola.launch import choose_devices
     from spola.train.dry_run import forecast
 
     ranks = settings.ranks or int(os.environ.get("WORLD_SIZE", 0)) or choose_devices(settings.device, None).ranks
-    print_forecast(forecast(settings, recipe, ranks), settings.seq_len)
+    _print_forecast(forecast(settings, recipe, ranks), settings.seq_len)
 
 
 def _preview(settings: Settings, count: int) -> None:
-    from spola.train.data.preview import preview
+    from spola.train.data.summary import preview
 
     if not 1 <= count <= limits.COUNT:
         sys.exit(f"--preview is {count}, but it must be a number of at least 1 and at most {limits.COUNT:,}.")
@@ -82,3 +83,31 @@ def _report(outcome: "Outcome") -> Iterator[str]:
         if outcome.adapter is not None:
             yield f"The adapter is in {outcome.adapter}"
         yield f"The model is in {outcome.model}"
+
+
+def _print_forecast(forecast: "Forecast", seq_len: int) -> None:
+    degrees = forecast.degrees
+    print(
+        f"Mesh: {degrees.ranks:,} ranks = data {degrees.data} x sharding {degrees.sharding} x tensor {degrees.tensor}"
+    )
+    sharded = f", sharded over {degrees.expert_sharding}" if degrees.expert_sharding > 1 else ""
+    print(f"Experts: spread over {degrees.expert} ranks; replicas: {degrees.expert_replicas}{sharded}")
+    print(f"Parameters: {forecast.parameters:,}, of which {forecast.trained:,} train")
+    print(f"A rank's step: {forecast.micro_steps} x {forecast.micro_batch} samples of {seq_len:,} tokens\n")
+    memory = [
+        {"ranks": _listed(ranks), "parameters": f"{load.parameters:,}", **_sizes(load.memory)}
+        for ranks, load in forecast.loads
+    ]
+    print_records("Estimated memory of each rank", memory, as_json=False)
+    sent = [{"ranks": _listed(ranks), **_sizes(load.sent)} for ranks, load in forecast.loads]
+    print_records("Bytes that each rank sends in a step, under even routing", sent, as_json=False)
+
+
+def _sizes(parts: dict[str, int]) -> dict[str, str]:
+    return {name: as_bytes(size) for name, size in (parts | {"total": sum(parts.values())}).items()}
+
+
+def _listed(ranks: Sequence[int]) -> str:
+    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"{ranks[0]}-{ranks[-1]}"
+    return ", ".join(map(str, ranks[:3])) + (f" and {len(ranks) - 3:,} more" if len(ranks) > 3 else "")

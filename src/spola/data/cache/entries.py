@@ -5,6 +5,9 @@ import fcntl
 import hashlib
 import json
 import os
+import re
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from spola.data.cache import checksums
 from spola.data.cache.checksums import CheckedReader, write_checksums
-from spola.data.cache.partials import partial_files, publish, remove_abandoned
+from spola.storage.writers import WRITER, has_ended, new_writer
 from spola.terminal import say
 
 Facts = dict[str, Any]
@@ -27,6 +30,7 @@ READING_VERSION = 3
 
 TAG = "CACHEDIR.TAG"
 """The conventional mark of a cache's folder, which backup tools know too."""
+_ABANDONED_AFTER = 3600  # Seconds in which a writer has written to none of its files.
 
 
 def cache_folder(cache: str | os.PathLike[str] | None) -> Path:
@@ -178,3 +182,33 @@ def cached(folder: Path, key: object, suffixes: Sequence[str], build: Build) -> 
                 remove_abandoned(folder)  # The writer that was waited for may have been killed.
                 entry.record.write(stored := entry.write_files())
     return [CachedFile(str(folder / name), size, entry) for name, size in stored["files"]], stored["facts"]
+
+
+@contextlib.contextmanager
+def partial_files(folder: Path, count: int) -> Iterator[list[IO[bytes]]]:
+    """New files to write and read, which are named when their content is known. Those left over are removed."""
+    writer = new_writer()
+    paths = [folder / f"{writer}.{number}.partial" for number in range(count)]
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            stack.callback(path.unlink, missing_ok=True)
+        yield [stack.enter_context(path.open("x+b")) for path in paths]
+
+
+def publish(file: IO[bytes], path: Path) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    Path(file.name).replace(path)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Removes the files of writers that have died on this host, or have long been silent on any."""
+    writers = defaultdict(list)
+    for path in folder.glob("*.partial"):
+        writers[path.name.partition(".")[0]].append(path)
+    for writer, paths in writers.items():
+        with contextlib.suppress(OSError):  # The writer has just finished, or the files are another user's.
+            is_silent = time.time() - max(path.stat().st_mtime for path in paths) > _ABANDONED_AFTER
+            if is_silent or (re.fullmatch(WRITER, writer) and has_ended(writer)):
+                for path in paths:
+                    path.unlink()

@@ -1,10 +1,15 @@
 """Reads one file by its suffixes: archives, compression, plain text and token ids, and the formats of records."""
 
+import contextlib
 import math
 import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from fsspec.compression import compr
@@ -12,7 +17,6 @@ from fsspec.utils import infer_compression
 from numpy.typing import NDArray
 
 from spola.arguments import argument
-from spola.data.formats.archives import tar_members, zip_members
 from spola.data.formats.csv_records import csv_records
 from spola.data.formats.json_records import read_json
 from spola.data.formats.lines import is_text, not_text, read_lines
@@ -113,3 +117,42 @@ def _read_format(stream: IO[bytes], suffix: str, name: str, reading: Reading) ->
         yield _token_file(stream, name, suffix, reading.token_type)
     else:
         yield Text(name, _plain_text(stream, name))
+
+
+def zip_members(stream: IO[bytes], *, is_nested: bool) -> Iterator[tuple[str, IO[bytes]]]:
+    """In the order of their names."""
+    with contextlib.ExitStack() as stack:
+        if is_nested:  # A zip is read out of order, and each step back would decompress the outer archive again.
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            stream = copy
+        archive = stack.enter_context(zipfile.ZipFile(stream))
+        for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            if not member.is_dir():
+                with archive.open(member) as content:
+                    yield member.filename, content
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes any header that it cannot read for the archive's end. Only a block of zeros is that."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError(f"the archive is cut short or damaged ({error})") from None
+
+
+def tar_members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+    """In the order stored: in a compressed archive, each step back would decompress it from the start."""
+    with tarfile.open(fileobj=stream, tarinfo=_StrictHeader) as archive:
+        for member in archive:
+            if member.isfile() and (content := archive.extractfile(member)):
+                yield member.name, content
+        # Reading on also brings gzip to its checksum.
+        while archive.fileobj and (rest := archive.fileobj.read(1 << 20)):
+            if rest.strip(b"\0"):
+                raise tarfile.ReadError("the archive goes on after its end, so it is damaged, or two were joined")

@@ -6,7 +6,7 @@ come back joined with those of all other ranks.
 """
 
 from contextlib import AbstractContextManager
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from spola.exchange.placement import Placement
 from spola.exchange.transports.communicator import Communicator
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Kernels
+from spola.memory.tensors import dense
 
 
 class Route(Protocol):
@@ -79,3 +80,22 @@ class Transport(Protocol):
 def experts_of_rows(route: Route) -> Tensor:
     """int64 [R]: the id of each row's expert."""
     return route.transport.held.repeat_interleave(route.counts(), output_size=route.size)
+
+
+def refuse(transport: Transport, complaint: str, meets: bool = False) -> NoReturn:
+    """Raises `ValueError`: on every rank if the call begins with a meeting, as all do where the transport `meets`."""
+    comm = transport.comm
+    comm.background.settle()
+    message = f"On rank {comm.names[comm.rank]}, {complaint}."
+    if meets or transport.meets:
+        transport.refuse(message)
+    raise ValueError(message)
+
+
+def readable(transport: Transport, *tensors: Tensor | None) -> list[Any]:
+    """The tensors, with a dense copy for each CPU tensor that is not dense."""
+    try:
+        return [dense(tensor) if tensor is not None and tensor.is_cpu else tensor for tensor in tensors]
+    except (ValueError, RuntimeError, TypeError) as error:  # The latter two from a subclass's own code.
+        complaint = f"an input cannot be read: {str(error).removesuffix('.')}"
+    refuse(transport, complaint)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from spola import _core
 from spola.memory import pool
-from spola.memory.checks import is_dense, storage_problem
-from spola.memory.tensors import TYPES, dense
+from spola.memory.tensors import TYPES, dense, is_dense, storage_problem
 
 NATIVE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INSTRUCTIONS = {

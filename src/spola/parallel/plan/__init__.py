@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from spola.models.expert_layer import ExpertLayer, expert_layers
-from spola.parallel.degrees import Degrees
 from spola.parallel.plan.blocks import recomputed_modules
 from spola.parallel.plan.cuts import Cut, plan_cuts
 from spola.parallel.plan.tensor_plan import TensorPlan, tensor_styles
-from spola.parallel.recipe import Recipe
+from spola.parallel.recipe import Degrees, Recipe
 
 
 @dataclass(frozen=True)

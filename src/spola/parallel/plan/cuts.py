@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 from spola.models.expert_layer import ExpertLayer
-from spola.parallel.degrees import Degrees
 from spola.parallel.plan.tensor_plan import STYLES
+from spola.parallel.recipe import Degrees
 from spola.resharding import Layout
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from spola.compat.transformers_models import own_tensor_plan
 from spola.models.expert_layer import expert_layers
-from spola.parallel.degrees import Degrees, nearest_divisors
+from spola.parallel.recipe import Degrees, nearest_divisors
 
 TensorPlan = Mapping[str, str | ParallelStyle]
 """A style for each pattern of module names, in which `*` stands for any text within one part of the name."""

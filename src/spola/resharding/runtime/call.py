@@ -8,12 +8,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import Placement, Replicate
 
 from spola.compat.dtensor import AsyncCollectiveTensor
-from spola.memory.checks import memory_problem
+from spola.memory.tensors import memory_problem
 from spola.resharding.planner.route import Route
 from spola.resharding.runtime.executor import Job, check_dtype, check_scratch, execute
-from spola.resharding.runtime.handshake import Meeting
+from spola.resharding.runtime.handshake import Meeting, record_of
 from spola.resharding.runtime.patterns import Setting, choose, recognise
-from spola.resharding.runtime.repeats import record_of
 from spola.resharding.runtime.transport import backend_of, empty, usual_device
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from spola.group.errors import PeerError
 from spola.group.team import team_of
 from spola.memory import pool
-from spola.memory.checks import is_dense
+from spola.memory.tensors import is_dense
 
 _TAG = 0x5E5A  # Keeps clear of the caller's own sends, on backends that have tags.
 _PEERS_A_ROUND = 16

@@ -14,9 +14,14 @@ from spola.group.team import team_of
 from spola.kernels.grouped.linear import widen_linear
 from spola.models.lora.adapters import add_adapters
 from spola.models.lora.token_rows import add_token_rows
-from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, meta_model, read_config, read_tokenizer
+from spola.models.pretrained.files import (
+    LARGEST_BYTE_VOCABULARY,
+    meta_model,
+    read_config,
+    read_tokenizer,
+    read_tokenizer_file,
+)
 from spola.models.pretrained.hub import commit_of, pin, split_revision
-from spola.models.pretrained.tokenizer_file import read_tokenizer_file
 from spola.models.pretrained.vocabulary import with_vocabulary
 from spola.parallel.apply.precision import keep_masters
 from spola.parallel.build import ParallelModel, build

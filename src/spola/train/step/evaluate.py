@@ -1,15 +1,18 @@
-"""Forward passes that train nothing: the held-out loss, and the proof that a model keeps packed examples apart."""
+"""Forward passes that train nothing: the held-out loss, the probe of packing, and the finished model's sample."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from spola.data import Mixture
 from spola.data.batch import IGNORED
 from spola.train.recipe import micro_batch_of
 from spola.train.step.trainer import Trainer
+
+_SAMPLE_TOKENS = 300
 
 
 @contextlib.contextmanager
@@ -59,3 +62,19 @@ def require_examples_apart(trainer: Trainer) -> None:
             f"{type(trainer.model).__name__} lets a packed example see the one before it, as recurrent and "
             "convolutional layers do. Train with --no-pack."
         )
+
+
+def write_sample(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    """The continuation of --sample, if there is one. Collective."""
+    settings = trainer.settings
+    prompt = settings.sample or (None if settings.model or settings.data else "def ")
+    if prompt is None or tokenizer is None:
+        return None
+    tokens = tokenizer(prompt, return_tensors="pt").input_ids.to(trainer.mesh.device)
+    length = max(1, min(_SAMPLE_TOKENS, settings.seq_len - tokens.shape[1]))
+    trainer.reseed("sample")
+    model: Any = trainer.model.eval()
+    lengths = {"min_new_tokens": length, "max_new_tokens": length}  # Every rank must call the model equally often.
+    options = {"do_sample": True, "temperature": 0.6, "output_router_logits": False}
+    tokens = model.generate(tokens, attention_mask=torch.ones_like(tokens), **lengths, **options)
+    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))

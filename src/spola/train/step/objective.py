@@ -1,4 +1,8 @@
-"""Turns micro-batches into their shares of a global batch's losses."""
+"""Turns micro-batches into their shares of a global batch's losses.
+
+Each term is summed over tokens or examples, so that no split of the batch can change the total. A micro-batch has T
+tokens, padding included, for which `real` [T] is False. Its L layers choose K of E experts each.
+"""
 
 from typing import Any
 
@@ -9,7 +13,6 @@ from torch.nn import functional
 from spola.data.batch import IGNORED, Batch
 from spola.parallel.build import ParallelModel
 from spola.train.settings import Settings
-from spola.train.step import losses
 from spola.train.step.routing import Routing
 
 
@@ -65,7 +68,7 @@ class Objective:
             if self._balance != "none":
                 balance = self._balance_loss(logits, chosen, positions)
             if self._settings.z_loss:
-                z_loss = losses.summed_z_loss(logits, real) / max(1, self._tokens)
+                z_loss = summed_z_loss(logits, real) / max(1, self._tokens)
         elif routes and chosen and (self._settings.z_loss or self._settings.balance_coef):
             raise ValueError(f"{type(self._model).__name__} gives no router logits. Leave out the losses on them.")
         self._sums += torch.stack([loss, balance, z_loss]).detach()
@@ -126,7 +129,7 @@ class Objective:
         outputs = self._model(input_ids=batch.tokens, use_cache=False, output_router_logits=routes, **options)
         if outputs.logits.shape[:-1] != targets.shape:
             targets = targets[options["logits_to_keep"]]
-        summed = losses.summed_token_loss(outputs.logits, targets)
+        summed = summed_token_loss(outputs.logits, targets)
         return summed, getattr(outputs, "router_logits", None), batch.positions.flatten()
 
     def _balance_loss(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor) -> Tensor:
@@ -139,8 +142,35 @@ class Objective:
                 ids = probabilities.detach().topk(self._model.num_experts_per_tok, sorted=False).indices
             else:
                 ids = torch.stack([ids for _, ids in chosen]).long()
-            return losses.summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
+            return summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
         before = self._before[[layer for layer, _ in chosen]].float()
         before += before.sum(1, keepdim=True) == 0  # A run's first step takes the load to be even.
         shares = before * (chosen[0][1].shape[1] / before.sum(1, keepdim=True))
-        return losses.summed_global_balance(probabilities, shares, positions >= 0) / max(1, self._tokens)
+        return summed_global_balance(probabilities, shares, positions >= 0) / max(1, self._tokens)
+
+
+def summed_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy of `logits` [..., V] over the `targets` [...] that are not IGNORED."""
+    return functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="sum")
+
+
+def summed_example_balance(probabilities: Tensor, chosen: Tensor, positions: Tensor) -> Tensor:
+    """transformers' auxiliary loss of each example alone, from [L, T, E], the experts [L, T, K] and `positions` [T]."""
+    _, tokens, experts = probabilities.shape
+    real, example = positions >= 0, (positions == 0).cumsum(0)
+    places = (example[:, None] * experts + chosen).flatten()
+    counts = places.new_zeros((tokens + 1) * experts)  # Integers, whose sums do not depend on a GPU's order.
+    counts.scatter_add_(0, places, real[:, None].long().expand(chosen.shape).flatten())
+    own = counts.view(-1, experts)[example].float() * real[:, None]  # [T, E]: those of each token's example.
+    rows = own.sum(1, keepdim=True).clamp(min=1) / chosen.shape[-1]  # The example's tokens in all layers.
+    return (probabilities.sum(0) * (own / rows.square())).sum() * experts
+
+
+def summed_global_balance(probabilities: Tensor, shares: Tensor, real: Tensor) -> Tensor:
+    """The same loss for each layer, averaged, but with given `shares` [L, E] of the tokens that chose each expert."""
+    return ((probabilities * real[:, None]).sum(1) * shares).sum() * (shares.shape[1] / len(shares))
+
+
+def summed_z_loss(router_logits: Tensor, real: Tensor) -> Tensor:
+    """The squared log-sum-exp of `router_logits` [L, T, E], averaged over the layers."""
+    return (router_logits.logsumexp(-1).square() * real).sum() / len(router_logits)
