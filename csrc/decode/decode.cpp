@@ -47,9 +47,9 @@ void softmax(std::span<float> x, float scale) {
   for (float& value : x) value /= static_cast<float>(sum);
 }
 
-// Channels i and i + half of each head form a pair that the position turns.
-void place(Floats& heads, size_t size, const float* norm, float epsilon, const float* turn) {
-  const float *cos = turn, *sin = turn + size;
+// Rotary position embedding (RoPE), after each head's norm if there is one. It pairs channels i and i + half.
+void apply_rope(Floats& heads, size_t size, const float* norm, float epsilon, const float* rope) {
+  const float *cos = rope, *sin = rope + size;
   for (size_t start = 0; start < heads.size(); start += size) {
     float* head = &heads[start];
     if (norm) normalise({head, size}, norm, epsilon);
@@ -75,12 +75,12 @@ void add_rows(float* out, const float* weights, const float* rows, size_t count,
 
 }  // namespace
 
-void Attention::step(float* hidden, const float* turn, Cache cache, int threads) const {
+void Attention::step(float* hidden, const float* rope, Cache cache, int threads) const {
   if (cache.length >= cache.capacity) throw std::invalid_argument("The cache is full.");
   const Floats x = enter(residual, hidden, query.inputs), values = multiply(value, x, threads);
   Floats queries = multiply(query, x, threads), keys = multiply(key, x, threads), mixed(queries.size());
-  place(queries, head_size, query_norm, residual.epsilon, turn);
-  place(keys, head_size, key_norm, residual.epsilon, turn);
+  apply_rope(queries, head_size, query_norm, residual.epsilon, rope);
+  apply_rope(keys, head_size, key_norm, residual.epsilon, rope);
   const size_t heads = keys.size() / head_size, sharing = queries.size() / keys.size(), length = cache.length + 1;
   Floats all_scores(heads * sharing * length);
 #pragma omp parallel for num_threads(threads) if (threads > 1)

@@ -41,8 +41,8 @@ struct Attention {
     size_t length;  // Positions that are filled. The step fills the next.
   };
 
-  // `turn` holds the position's cosines and then its sines, head_size of each.
-  void step(float* hidden, const float* turn, Cache cache, int threads) const;
+  // `rope` holds the position's cosines and then its sines, head_size of each.
+  void step(float* hidden, const float* rope, Cache cache, int threads) const;
 };
 
 // A softmax router, and this rank's run of SiLU-gated experts.

@@ -79,9 +79,10 @@ inline void bind_connection(nb::module_& m) {
              const auto [calls, text, thread] = c.rounds.running_call();
              return nb::make_tuple(calls, lenient(text), thread);
            })
-      .def("notify", [](Connection& c, int peer, int slot) { c.slots.notify(peer, slot); })
+      .def("notify", [](Connection& c, int peer, int slot) { c.counters.notify(peer, slot); })
       .def(
-          "wait", [](Connection& c, int peer, int slot, double timeout) { return c.slots.wait(peer, slot, timeout); },
+          "wait",
+          [](Connection& c, int peer, int slot, double timeout) { return c.counters.wait(peer, slot, timeout); },
           FreeGil())
       .def(
           "push", [](Connection& c, int peer, Span from) { return c.pipes.push(peer, bytes(from)); }, FreeGil())
@@ -141,17 +142,17 @@ inline void bind_collectives(nb::module_& m) {
       FreeGil());
 }
 
-inline void bind_shortcut(nb::module_& m) {
+inline void bind_fast_path(nb::module_& m) {
   nb::class_<Viewer>(m, "Viewer").def(nb::init<nb::handle>()).def("matrix", &Viewer::matrix, nb::arg().none());
-  nb::class_<Shortcut>(m, "Shortcut")
+  nb::class_<FastPath>(m, "FastPath")
       .def(nb::init<Connection&, double, nb::handle, nb::object, nb::object, nb::object, nb::object>(),
            nb::keep_alive<1, 2>())
-      .def_rw("timeout", &Shortcut::timeout)
-      .def("all_reduce", &Shortcut::all_reduce)
-      .def("all_gather", &Shortcut::all_gather)
-      .def("reduce_scatter", &Shortcut::reduce_scatter)
-      .def("all_to_all", &Shortcut::all_to_all)
-      .def("all_to_all_views", &Shortcut::all_to_all_views);
+      .def_rw("timeout", &FastPath::timeout)
+      .def("all_reduce", &FastPath::all_reduce)
+      .def("all_gather", &FastPath::all_gather)
+      .def("reduce_scatter", &FastPath::reduce_scatter)
+      .def("all_to_all", &FastPath::all_to_all)
+      .def("all_to_all_views", &FastPath::all_to_all_views);
 }
 
 }  // namespace spola::python

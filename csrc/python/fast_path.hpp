@@ -112,12 +112,12 @@ class Viewer {
 // more than moving its data. Each gives false, having done nothing, unless the call is a blocking one, none is
 // `waiting` before it, no `profiler` runs, and its tensors are plain, fit together, and overlap at most as
 // the in-place form of the call has it.
-class Shortcut {
+class FastPath {
  public:
   double timeout;  // The group's.
 
   // `terms` is backend.collectives.terms.
-  Shortcut(Connection& connection, double seconds, nb::handle tensor_type, nb::object waiting, nb::object profiler,
+  FastPath(Connection& connection, double seconds, nb::handle tensor_type, nb::object waiting, nb::object profiler,
            nb::object is_profiling, nb::object terms)
       : timeout(seconds),
         connection_(connection),

@@ -35,9 +35,9 @@ inline void bind_decode(nb::module_& m) {
            })
       .def(
           "step",
-          [](const Attention& attention, Address hidden, Address turn, Address keys, Address values, size_t capacity,
+          [](const Attention& attention, Address hidden, Address rope, Address keys, Address values, size_t capacity,
              size_t length, int threads) {
-            attention.step(at<float>(hidden), at<float>(turn), {at<float>(keys), at<float>(values), capacity, length},
+            attention.step(at<float>(hidden), at<float>(rope), {at<float>(keys), at<float>(values), capacity, length},
                            threads);
           },
           FreeGil());

@@ -34,7 +34,7 @@ NB_MODULE(_core, m) {
   bind_types(m);
   bind_connection(m);
   bind_collectives(m);
-  bind_shortcut(m);
+  bind_fast_path(m);
   bind_exchange(m);
   bind_kernels(m);
   bind_experts(m);

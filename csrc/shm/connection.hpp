@@ -6,13 +6,13 @@
 
 namespace spola {
 
-// The counters of one-sided channels: each rank has kSlots of them for each peer.
-class Slots {
+// The counters of one-sided channels: each rank has kCounters of them for each peer.
+class Counters {
  public:
-  static constexpr int kSlots = 72;  // 64 for users; the rest for transfer and close.
-  static size_t bytes(int ranks) { return round_up(ranks * kSlots * sizeof(Counter), kPage); }
+  static constexpr int kCounters = 72;  // 64 for users; the rest for transfer and close.
+  static size_t bytes(int ranks) { return round_up(ranks * kCounters * sizeof(Counter), kPage); }
 
-  Slots(Host& host, size_t offset) : host_(host), offset_(offset), taken_(host.size() * kSlots) {}
+  Counters(Host& host, size_t offset) : host_(host), offset_(offset), taken_(host.size() * kCounters) {}
 
   void notify(int peer, int slot) {
     counter(peer, host_.rank(), slot).raise();
@@ -21,7 +21,7 @@ class Slots {
 
   // Takes one from our counter for `peer`. False at the timeout.
   bool wait(int peer, int slot, double timeout) {
-    std::atomic<uint64_t>& taken = taken_[peer * kSlots + slot];
+    std::atomic<uint64_t>& taken = taken_[peer * kCounters + slot];
     bool got = false;
     const auto take = [&] {
       for (uint64_t next = taken; !got && next < counter(host_.rank(), peer, slot).read();)
@@ -33,7 +33,7 @@ class Slots {
 
  private:
   Counter& counter(int owner, int sender, int slot) const {
-    return host_.at<Counter>(owner, offset_)[sender * kSlots + slot];
+    return host_.at<Counter>(owner, offset_)[sender * kCounters + slot];
   }
 
   Host& host_;
@@ -49,7 +49,7 @@ struct Connection {
   // What up to `ranks` ranks need at the start of each window; whatever follows is the user's.
   static size_t bytes(int ranks) {
     ranks = std::min(ranks, kMaxRanks);
-    return Host::kBytes + Rounds::bytes(ranks) + Pipes::bytes(ranks) + Slots::bytes(ranks);
+    return Host::kBytes + Rounds::bytes(ranks) + Pipes::bytes(ranks) + Counters::bytes(ranks);
   }
 
   Connection(int rank, std::vector<std::shared_ptr<Window>> windows, std::vector<int> names,
@@ -57,12 +57,12 @@ struct Connection {
       : host(rank, std::move(windows), std::move(names), std::move(interrupt)),
         rounds(host, Host::kBytes),
         pipes(host, Host::kBytes + Rounds::bytes(host.size())),
-        slots(host, bytes(host.size()) - Slots::bytes(host.size())) {}
+        counters(host, bytes(host.size()) - Counters::bytes(host.size())) {}
 
   Host host;
   Rounds rounds;
   Pipes pipes;
-  Slots slots;
+  Counters counters;
 };
 
 }  // namespace spola

@@ -42,28 +42,18 @@ if TYPE_CHECKING:
     from spola.resharding import reshard_into as reshard_into
 
 # Public names load on first use, which keeps `import spola` quick.
-_HOMES = {
-    "PeerError": "spola.group.errors",
-    "release_memory": "spola.memory.pool",
-    "Window": "spola.channel.window",
-    "Exchange": "spola.exchange",
-    "Pending": "spola.exchange",
-    "Quant": "spola.exchange",
-    "Routed": "spola.exchange",
-    "Stats": "spola.exchange",
-    "balance": "spola.exchange",
-    "MoE": "spola.models.moe",
-    "expert_loads": "spola.parallel.expert_placement",
-    "place_experts": "spola.parallel.expert_placement",
-    "Layout": "spola.resharding",
-    "plan_reshard": "spola.resharding",
-    "reshard": "spola.resharding",
-    "reshard_into": "spola.resharding",
-    "DistributedBatchSampler": "spola.data",
-    "CheckpointError": "spola.checkpoint",
-    "load_checkpoint": "spola.checkpoint",
-    "save_checkpoint": "spola.checkpoint",
+_PUBLIC = {
+    "channel.window": ("Window",),
+    "checkpoint": ("CheckpointError", "load_checkpoint", "save_checkpoint"),
+    "data": ("DistributedBatchSampler",),
+    "exchange": ("Exchange", "Pending", "Quant", "Routed", "Stats", "balance"),
+    "group.errors": ("PeerError",),
+    "memory.pool": ("release_memory",),
+    "models.moe": ("MoE",),
+    "parallel.expert_placement": ("expert_loads", "place_experts"),
+    "resharding": ("Layout", "plan_reshard", "reshard", "reshard_into"),
 }
+_HOMES = {name: f"spola.{module}" for module, names in _PUBLIC.items() for name in names}
 
 __all__ = list(_HOMES)
 

@@ -79,7 +79,7 @@ class Viewer:
     def __init__(self, tensor_type: type, /) -> None: ...
     def matrix(self, tensor: object, /) -> tuple[int, int, int] | None: ...
 
-class Shortcut:
+class FastPath:
     timeout: float
     def __init__(
         self,

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
 
@@ -67,3 +67,13 @@ def _leave() -> NoReturn:
         sys.stdout.flush()
         show_cursor()
     os._exit(_STATUS)
+
+
+@contextlib.contextmanager
+def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -181,7 +181,7 @@ def test_an_answer_follows_exactly_the_tokens_of_its_prompt(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace"])
 def test_a_long_text_has_the_tokens_that_it_would_have_in_one_piece(monkeypatch, kind):
-    monkeypatch.setattr(long_texts, "WINDOW", 8000)
+    monkeypatch.setattr(long_texts, "CHUNK", 8000)
     backend, words = trained_tokenizer(kind).backend_tokenizer, [*json.__doc__.split(" "), " " * 5000, "o" * 9001]
     text = " ".join(random.Random(0).choices(words, k=6000))
     assert long_texts.encode_long(backend, text)[0].tolist() == backend.encode(text).ids

@@ -85,7 +85,7 @@ def test_every_format_gives_the_same_examples(tmp_path):
 
 
 def test_packing_keeps_each_example_once_and_whole_and_counts_what_is_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_WINDOW", 64)
+    monkeypatch.setattr(packing, "_EXAMPLES_AT_ONCE", 64)
     chance = random.Random(0)
     records = [
         {"prompt": f"{n}{'p' * chance.randrange(20)}", "completion": "c" * chance.randrange(9)} for n in range(300)

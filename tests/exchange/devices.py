@@ -13,7 +13,7 @@ import spola
 ON_GPU = bool(os.environ.get("SPOLA_TEST_GPU"))
 DEVICE = "cuda" if ON_GPU else "cpu"
 
-needs_meetings = pytest.mark.skipif(ON_GPU, reason="Among GPUs only dispatch waits for the other ranks.")
+needs_handshakes = pytest.mark.skipif(ON_GPU, reason="Among GPUs only dispatch waits for the other ranks.")
 
 
 def pack_as_larger_groups_do(exchange, batch, **options):
@@ -21,8 +21,8 @@ def pack_as_larger_groups_do(exchange, batch, **options):
     exchange.dispatch(batch.x, batch.ids, **options)
     for transport in exchange._transports.values():
         assert transport._alone
-        assert transport.meets
-        transport._alone = transport.meets = False
+        assert transport.has_handshakes
+        transport._alone = transport.has_handshakes = False
     exchange.dispatch(batch.x, batch.ids, **options)
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import spola
-from tests.exchange.devices import needs_meetings
+from tests.exchange.devices import needs_handshakes
 from tests.exchange.oracle import WAYS, Batch, apply_experts, batches, layer, make, same_bits
 
 each_way = pytest.mark.parametrize("way", WAYS, ids="-".join)
@@ -23,7 +23,7 @@ def wait_for(condition):
         time.sleep(0.002)
 
 
-@needs_meetings
+@needs_handshakes
 @pytest.mark.ranks(2)
 @pytest.mark.ranks(2, backend="spola")
 @each_way

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import spola
-from tests.exchange.devices import needs_meetings
+from tests.exchange.devices import needs_handshakes
 from tests.exchange.oracle import WAYS, Batch, apply_experts, batches, layer, make, place, same_bits
 
 pytestmark = pytest.mark.parametrize("way", WAYS, ids="-".join)
@@ -66,7 +66,7 @@ def test_a_fault_gives_nan_on_every_rank_and_raises_at_the_next_check(way):
         exchange.check()
 
 
-@needs_meetings
+@needs_handshakes
 @pytest.mark.ranks(2)
 def test_a_bad_capacity_is_refused_on_every_rank(way):
     exchange, x, ids = make(4, way), torch.ones(6, 8), torch.zeros(6, 1, dtype=torch.int64)

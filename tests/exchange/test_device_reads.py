@@ -136,7 +136,7 @@ def test_a_layer_runs_on_a_device_that_cannot_be_read(capacity):
         mock.patch("triton.runtime.interpreter.InterpretedFunction.run"),
         mock.patch.object(dist, "all_to_all_single"),
         mock.patch.object(
-            handshake.Meetings, "hold", side_effect=lambda _, flags, __: handshake.Met(flags, sizes, sizes)
+            handshake.Handshakes, "exchange", side_effect=lambda _, flags, __: handshake.Reply(flags, sizes, sizes)
         ) as hold,
         mock.patch.object(Tensor, "tolist", return_value=[2] * 5 + [0]) as tolist,
     ):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import spola
-from tests.exchange.devices import needs_meetings
+from tests.exchange.devices import needs_handshakes
 from tests.exchange.oracle import WAYS, apply_experts, batches, layer, make, same_bits
 from tests.ranks import Failure, Ranks
 
@@ -57,7 +57,7 @@ def test_bad_dispatch_on_one_rank_raises_on_all_and_names_the_value(way):
     check_still_works(exchange)
 
 
-@needs_meetings
+@needs_handshakes
 @pytest.mark.ranks(2)
 @each_way
 def test_bad_combine_on_one_rank_raises_on_all(way):

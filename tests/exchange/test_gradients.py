@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from tests.exchange.devices import needs_meetings
+from tests.exchange.devices import needs_handshakes
 from tests.exchange.oracle import WAYS, Batch, apply_experts, batches, expert, layer, make, place, same_bits
 
 pytestmark = pytest.mark.parametrize("way", WAYS, ids="-".join)
@@ -106,7 +106,7 @@ def test_large_results_may_be_changed_in_place(way):
     assert_close(ours.x.grad, alone.x.grad)
 
 
-@needs_meetings
+@needs_handshakes
 @pytest.mark.ranks(2)
 def test_no_graph_is_made_unless_some_rank_needs_it(way):
     batch = batches([5], 8, 2, 4)[dist.get_rank()]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import spola
-from tests.exchange.devices import needs_meetings
+from tests.exchange.devices import needs_handshakes
 from tests.exchange.oracle import WAYS, Batch, apply_experts, arrivals, batches, layer, make, place, same_bits
 
 each_way = pytest.mark.parametrize("way", WAYS, ids="-".join)
@@ -142,7 +142,7 @@ def test_a_bad_placement_is_refused_by_name_on_every_rank(placements, message):
         spola.Exchange(4, shared_experts=1, placement=placements[dist.get_rank()])
 
 
-@needs_meetings
+@needs_handshakes
 @pytest.mark.ranks(3)
 @each_way
 def test_stats_show_the_hot_expert_and_the_slow_rank(way):

@@ -174,10 +174,10 @@ struct Rank {
     for (int turn = 0; turn < 200; ++turn) {
       if (turn % 40 == rank) std::this_thread::sleep_for(std::chrono::milliseconds(2));
       *user_memory(right) = std::byte(turn);
-      connection.slots.notify(right, 0);
-      check(connection.slots.wait(left, 0, kTimeout) && *user_memory(rank) == std::byte(turn));
-      connection.slots.notify(left, 1);
-      check(connection.slots.wait(right, 1, kTimeout));
+      connection.counters.notify(right, 0);
+      check(connection.counters.wait(left, 0, kTimeout) && *user_memory(rank) == std::byte(turn));
+      connection.counters.notify(left, 1);
+      check(connection.counters.wait(right, 1, kTimeout));
     }
   }
 
@@ -188,7 +188,7 @@ struct Rank {
     call("last", meet);
     if (rank != 1)
       check_throws<PeerFailure>("rank 1 is late (its last call was last", [&] { call("alone", meet, 0.1); });
-    if (rank == 1) check_throws<PeerFailure>("Rank 0 has left", [&] { connection.slots.wait(0, 2, kTimeout); });
+    if (rank == 1) check_throws<PeerFailure>("Rank 0 has left", [&] { connection.counters.wait(0, 2, kTimeout); });
   }
 };
 

@@ -8,7 +8,7 @@ from spola.models.expert_layer import expert_layers
 from spola.parallel.build import load
 from spola.parallel.mesh import Mesh, mesh_of
 from spola.parallel.recipe import Recipe
-from spola.parallel.weights.initialise import Drawn
+from spola.parallel.weights.drawn import Drawn
 from spola.parallel.weights.pretrained import Pretrained
 
 _COMMON = {

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from spola.resharding import plan_reshard
 from spola.resharding.planner.route import find_route
 from spola.resharding.runtime import executor, transport
-from spola.resharding.runtime.executor import SCRATCH_BYTES, Job, execute
+from spola.resharding.runtime.executor import SCRATCH_BYTES, Task, execute
 from spola.resharding.runtime.transport import Peers
 from tests.resharding.cases import Case, numbered, random_move
 
@@ -65,7 +65,7 @@ def run(threads, moves, world, scratch_bytes=SCRATCH_BYTES, dtype=torch.float64,
         wholes.append(source.value(terms))
         for rank in range(world):
             result = torch.full(route.local_shapes(rank)[1], 77, dtype=dtype)
-            jobs[rank].append(Job(route, source.local(terms, rank), result, fresh))
+            jobs[rank].append(Task(route, source.local(terms, rank), result, fresh))
     ranks = tuple(sorted({rank for job in jobs[0] for rank in job.route.ranks}))
     peers = [WiredPeers(wires, rank, ranks, torch.device("cpu")) for rank in ranks]
     for done in [threads.submit(execute, jobs[each.rank], each, scratch_bytes) for each in peers]:
@@ -130,7 +130,7 @@ def test_half_floats_are_summed_in_float32(threads):
     # In bfloat16, 256 + 1 is 256.
     route = find_route((5,), Case(range(5), [Partial()]).layout, Case(range(5), [Replicate()]).layout)
     terms = (torch.eye(5) * 255 + 1).bfloat16()
-    jobs = [Job(route, term, torch.empty(5, dtype=torch.bfloat16), True) for term in terms]
+    jobs = [Task(route, term, torch.empty(5, dtype=torch.bfloat16), True) for term in terms]
     wires = Wires()
     peers = [WiredPeers(wires, rank, route.ranks, torch.device("cpu")) for rank in route.ranks]
     list(threads.map(lambda each: execute([jobs[each.rank]], each, SCRATCH_BYTES), peers))

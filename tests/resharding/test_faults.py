@@ -110,7 +110,7 @@ def test_a_difference_among_repeated_plans_that_send_nothing_stops_the_next_call
         reshard(x, mesh, [placement])
     reshard(x, mesh, unless_rank(1, [Shard(0)], [Shard(1)]))
     reshard(x, mesh, [Shard(0)])
-    with refused("repeated plans that sent nothing: rank 0 has 2 .* rank 1 has 2 "):
+    with refused("earlier calls that only sliced local tensors: rank 0 has 2 .* rank 1 has 2 "):
         reshard_into({"x": x}, {"x": rows})
     # Rank 2 is a call ahead, and would otherwise mix its second tensor into the others' first.
     if dist.get_rank() == 2:

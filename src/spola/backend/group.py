@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spola import _core
-from spola.backend.collectives.call_queue import Job, Line
+from spola.backend.collectives.call_queue import CallQueue, Job
 from spola.backend.collectives.calls import Collectives, terms
 from spola.backend.collectives.cluster import ClusterEngine
-from spola.backend.collectives.engine import Engine, HostEngine
+from spola.backend.collectives.engine import Engine
 from spola.backend.collectives.staging import Staging
 from spola.backend.p2p.mailbox import CLOSED, Mailbox
-from spola.backend.work import Couriers, Work
+from spola.backend.work import CallbackThreads, Work
 from spola.compat.compiler import never_compiled
 from spola.compat.distributed import keep_forward_pass_work
 from spola.compat.profiler import SWITCH
@@ -92,20 +92,22 @@ class Group(dist.ProcessGroup):
         keep_forward_pass_work()
         hosts = connect(team)
         self.timeout, self._own_name, self._name, self._description = team.timeout(), team.names[team.rank], "", ""
-        self._couriers = Couriers()
-        self._store, self._mailbox = team.store, Mailbox(team, hosts, self._couriers)
-        self._engine: Engine = HostEngine(hosts.connection, team.timeout())
-        self._shortcut: _core.Shortcut | None = None
+        self._callbacks = CallbackThreads()
+        self._store, self._mailbox = team.store, Mailbox(team, hosts, self._callbacks)
+        self._engine = Engine(hosts.connection, team.timeout())
+        self._fast_path: _core.FastPath | None = None
         running_call = hosts.connection.running_call
         if len(hosts.members) > 1:
             self._engine = cluster = ClusterEngine(team, hosts, self._mailbox)
             running_call = cluster.running_call
         record = CallRecord(hosts.key, team.names, running_call, self._mailbox.close)
-        self._line = Line(self._couriers, record.awaited)
+        self._queue = CallQueue(self._callbacks, record.awaited)
         if len(hosts.members) == 1:
-            self._shortcut = _core.Shortcut(hosts.connection, self.timeout, Tensor, self._line.waiting, *SWITCH, terms)
+            self._fast_path = _core.FastPath(
+                hosts.connection, self.timeout, Tensor, self._queue.waiting, *SWITCH, terms
+            )
         self._calls = Collectives(self._engine, team)
-        self._done = Work("a blocking call", [], self._couriers)
+        self._done = Work("a blocking call", [], self._callbacks)
         self._done.finish()
         self._at_exit = AtExit(self.abort)
         enrol(self, team.names, team.store)
@@ -117,14 +119,14 @@ class Group(dist.ProcessGroup):
                 job = partial(self._run, stage, prepare(stage, *args), timeout)
             except ValueError as error:
                 # The peers are making this call too, and hear of it there.
-                complaint = f"On rank {self._own_name}, {str(error).removesuffix('.')}."
+                complaint = f"On rank {self._own_name}, {str(error)[:1].lower()}{str(error)[1:].removesuffix('.')}."
                 refusal = partial(self._run, Staging(), partial(self._engine.refuse, complaint), timeout)
-                self._line.submit(refusal, "a refusal", [])
+                self._queue.submit(refusal, "a refusal", [])
                 raise ValueError(complaint) from None
             if getattr(opts, "asyncOp", True):
                 stage.hold()
-                return self._line.submit(job, name, results)
-            self._line.run(job)
+                return self._queue.submit(job, name, results)
+            self._queue.run(job)
             return self._done
 
     def _run(self, stage: Staging, move: Job, timeout: float | None) -> None:
@@ -141,7 +143,7 @@ class Group(dist.ProcessGroup):
             stage.release()
 
     def allreduce(self, tensors: Any, opts: Any = _REDUCE, timeout: _Timeout = None, *, op: Any = None) -> Work:
-        if op is None and self._shortcut and self._shortcut.all_reduce(tensors, opts):
+        if op is None and self._fast_path and self._fast_path.all_reduce(tensors, opts):
             return self._done
         tensor, op = _one(tensors), _op(opts, op)
         return self._start("all_reduce", timeout or opts, [tensor], self._calls.all_reduce, tensor, op)
@@ -167,7 +169,7 @@ class Group(dist.ProcessGroup):
         return self._start("all_gather", timeout or opts, parts, self._calls.all_gather, parts, _one(inputs))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
-        if self._shortcut and self._shortcut.all_gather(output, tensor, opts):
+        if self._fast_path and self._fast_path.all_gather(output, tensor, opts):
             return self._done
         return self._start("all_gather", opts, [output], self._calls.all_gather_single, output, tensor)
 
@@ -186,7 +188,7 @@ class Group(dist.ProcessGroup):
         return self._start("reduce_scatter", timeout or opts, [output], prepare, output, _parts(inputs), op)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _REDUCE) -> Work:
-        if self._shortcut and self._shortcut.reduce_scatter(output, tensor, opts):
+        if self._fast_path and self._fast_path.reduce_scatter(output, tensor, opts):
             return self._done
         op = hash(opts.reduceOp)
         return self._start("reduce_scatter", opts, [output], self._calls.reduce_scatter_single, output, tensor, op)
@@ -211,7 +213,7 @@ class Group(dist.ProcessGroup):
         return self._start("scatter", timeout or opts, [output], prepare, output, _parts(inputs), _root(opts, root))
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = _PLAIN) -> Work:
-        if self._shortcut and self._shortcut.all_to_all_views(outputs, inputs, opts):
+        if self._fast_path and self._fast_path.all_to_all_views(outputs, inputs, opts):
             return self._done
         return self._start("all_to_all", opts, outputs, self._calls.all_to_all, outputs, inputs)
 
@@ -225,7 +227,7 @@ class Group(dist.ProcessGroup):
         *,
         timeout: _Timeout = None,
     ) -> Work:
-        if self._shortcut and not (received or sent) and self._shortcut.all_to_all(output, tensor, opts):
+        if self._fast_path and not (received or sent) and self._fast_path.all_to_all(output, tensor, opts):
             return self._done
         prepare = self._calls.all_to_all_single
         return self._start("all_to_all", timeout or opts, [output], prepare, output, tensor, list(received), list(sent))
@@ -268,23 +270,23 @@ class Group(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = self._mailbox.timeout = timeout.total_seconds()
-        if self._shortcut:
-            self._shortcut.timeout = self.timeout
+        if self._fast_path:
+            self._fast_path.timeout = self.timeout
 
     def shutdown(self) -> None:
         if not self._at_exit.inherited:
-            self._line.settle(_SETTLE)
+            self._queue.settle(_SETTLE)
             self.abort()
 
     def abort(self) -> None:
         if not self._at_exit.cancel():
             return
         self._mailbox.close(failure() or CLOSED)
-        self._line.settle(_SETTLE)  # The calls in line fail at once now.
-        self._couriers.join()
+        self._queue.settle(_SETTLE)  # The calls in line fail at once now.
+        self._callbacks.join()
         closed: Any = _Closed()
-        self._shortcut = None
-        self._line.awaited = nullcontext
+        self._fast_path = None
+        self._queue.awaited = nullcontext
         self._mailbox = self._engine = self._calls = closed  # Frees the windows, whoever still holds the group.
 
     def get_group_store(self) -> Any:

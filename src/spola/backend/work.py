@@ -16,7 +16,7 @@ from spola.tracing import trace_range
 _UNSET = timedelta(0)
 
 
-class Couriers:
+class CallbackThreads:
     """Threads that complete futures. A future's callbacks run there, so they may make calls and wait for them."""
 
     def __init__(self) -> None:
@@ -37,9 +37,9 @@ class Couriers:
 class Work(dist.Work):
     """Subclasses say in `_advance` how a waiting thread can help."""
 
-    def __init__(self, what: str, results: Sequence[Tensor], couriers: Couriers) -> None:
+    def __init__(self, what: str, results: Sequence[Tensor], callbacks: CallbackThreads) -> None:
         super().__init__()
-        self._what, self._results, self._couriers = what, list(results), couriers
+        self._what, self._results, self._callbacks = what, list(results), callbacks
         self._done = False
         self._error: BaseException | None = None
         self._lock = threading.Lock()
@@ -55,7 +55,7 @@ class Work(dist.Work):
                 return
             self._error, self._done = error, True
         for promise in self._promises:
-            self._couriers.send(lambda promise=promise: promise.set_result(None))  # type: ignore[misc]
+            self._callbacks.send(lambda promise=promise: promise.set_result(None))  # type: ignore[misc]
         self._promises = []
 
     def _advance(self, timeout: float | None) -> None:

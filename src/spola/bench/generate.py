@@ -19,7 +19,7 @@ from spola.bench import options
 from spola.bench.runner import Contender, Record, Results, take_turns, time_in_turn
 from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
-from spola.generate.source import Source, find_source
+from spola.generate.source import ModelFiles, find_source
 from spola.launch import Devices, choose_devices
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import meta_model
@@ -32,7 +32,7 @@ Continue = Callable[[list[int], int, Clock], list[int]]
 
 @dataclass(frozen=True)
 class Workload:
-    source: Source
+    source: ModelFiles
     prompt_tokens: int = 256
     new_tokens: int = 32
     dtype: str = "bfloat16"

@@ -14,7 +14,7 @@ from spola.backend.group import Group
 from spola.bench import options
 from spola.bench.runner import Record, Results, extra_mib
 from spola.launch import launch
-from spola.sparse.client import Client, Update
+from spola.sparse.client import Client, RowUpdate
 from spola.sparse.server import Server
 from spola.sparse.table import Spec, Tables
 from spola.sparse.wire import Wire
@@ -38,7 +38,7 @@ def _work(client: Client, spec: Spec, rows: int, batch: int, rounds: int) -> Rec
 
     def on_server(numbers: Tensor) -> None:
         ids, _ = client.pull(spec, numbers * _SPREAD)
-        client.push([Update(spec, _LR, ids, gradients[: len(numbers)])], at_once=False)
+        client.push([RowUpdate(spec, _LR, ids, gradients[: len(numbers)])], asynchronous=False)
 
     def in_torch(numbers: Tensor) -> None:
         optimizer.zero_grad()

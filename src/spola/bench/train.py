@@ -25,7 +25,7 @@ from spola.launch import Devices, choose_devices, launch
 from spola.parallel.build import load
 from spola.parallel.mesh import Mesh
 from spola.parallel.recipe import Recipe
-from spola.parallel.weights.initialise import Drawn
+from spola.parallel.weights.drawn import Drawn
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 

@@ -20,7 +20,7 @@ SLOTS = 64
 READY, DONE, REFUSED, CLOSING = range(SLOTS, SLOTS + 4)
 """The window's own slots."""
 
-_GLANCE = 0.1  # Seconds between looks at whether the peer is closing its window.
+_POLL_INTERVAL = 0.1  # Seconds between looks at whether the peer is closing its window.
 
 
 class Channel:
@@ -95,7 +95,7 @@ class Channel:
             return
         timeout = self._timeout() if timeout is None else timeout
         deadline = time.monotonic() + min(timeout, threading.TIMEOUT_MAX)
-        while not self._path.wait(slot, max(0.0, min(_GLANCE, deadline - time.monotonic()))):
+        while not self._path.wait(slot, max(0.0, min(_POLL_INTERVAL, deadline - time.monotonic()))):
             if self._peer_closing:  # Seen before the last try, which therefore missed nothing.
                 raise PeerError(f"Rank {self._name} is closing its window, while this rank waits for {what}.")
             self._peer_closing = slot != CLOSING and self._path.wait(CLOSING, 0)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from spola.arguments import argument
-from spola.checkpoint.local_blocks import Shares, local
+from spola.checkpoint.local_blocks import LocalParts, local
 from spola.checkpoint.state_names import NamedModel, Optimizers, innermost, listed
 from spola.checkpoint.tensorfile import bytes_of, checksum
 from spola.compat.dtensor import values
@@ -95,7 +95,7 @@ class FrozenWeights:
 
         self.entry: dict[str, Any] = {**describe_base(base), "compared": True}
         """For the manifest."""
-        self._files, self._team, self._shares = weight_files(base), team, Shares(team.global_rank)
+        self._files, self._team, self._parts = weight_files(base), team, LocalParts(team.global_rank)
         self._verdicts: dict[str, _Verdict] = {}
 
     def left_out(self, model: nn.Module, optimizers: Optimizers) -> set[str]:
@@ -136,7 +136,7 @@ class FrozenWeights:
                     f"The checkpoint takes {name}, of shape {shapes[name]}, from {self.entry['name']}, which does not "
                     f"give the model's of shape {list(parameter.shape)}. Build the model as the run did."
                 )
-            for block in self._shares.of(name, parameter).blocks:
+            for block in self._parts.of(name, parameter).blocks:
                 copies.append((local(parameter)[block.local_slices], base.read(parameter, block.slices)[0]))
         return copies
 
@@ -152,7 +152,7 @@ class FrozenWeights:
         try:
             return base.holds(parameter) and all(
                 torch.equal(part[block.local_slices], saved.to(part))
-                for block in self._shares.of(name, parameter).blocks
+                for block in self._parts.of(name, parameter).blocks
                 for saved in base.read(parameter, block.slices)
             )
         except (OSError, SafetensorError):  # The base has gone since the run began, so the checkpoint must do without.

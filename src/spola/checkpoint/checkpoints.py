@@ -17,7 +17,7 @@ from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
 from spola.checkpoint.save import Save, finish_save
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
-from spola.checkpoint.write_plan import find_part, model_files
+from spola.checkpoint.write_plan import model_files, plan_writes
 from spola.group.team import team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
 from spola.storage.folder import FAILURES
@@ -222,7 +222,7 @@ class Checkpoints:
         Call it after the first step, when the optimizer has made its state.
         """
         self.wait()
-        part = find_part(self._team, model, optimizer, None, partial(self._model_files, model), self._frozen)
+        part = plan_writes(self._team, model, optimizer, None, partial(self._model_files, model), self._frozen)
         with self._team.together(FAILURES):
             self._snapshot.reserve([tensor for _, _, tensor in part.blocks])
 

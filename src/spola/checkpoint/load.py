@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from spola.checkpoint.adapter import ALPHA
 from spola.checkpoint.base_model import FrozenWeights
-from spola.checkpoint.local_blocks import Share, Shares, local
+from spola.checkpoint.local_blocks import LocalPart, LocalParts, local
 from spola.checkpoint.manifest import decode
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed
@@ -40,13 +40,13 @@ def require_same_names(what: str, ours: Collection[str], saved: Collection[str],
         raise ValueError(f"The checkpoint {folder} does not fit {what}: {'; '.join(sides)}.")
 
 
-class _Load:
+class _LoadPlan:
     """Works out what this rank needs and refuses what does not fit; `read` then fetches it, and `apply` installs it."""
 
     def __init__(self, reader: Reader, team: Team, model: nn.Module, optimizers: Optimizers) -> None:
-        self._reader, self._folder, self._shares = reader, reader.folder, Shares(team.global_rank)
+        self._reader, self._folder, self._parts = reader, reader.folder, LocalParts(team.global_rank)
         self._model = NamedModel(model)
-        self._wanted: list[tuple[str, Share | None]] = []
+        self._wanted: list[tuple[str, LocalPart | None]] = []
         self._read: dict[int, torch.Tensor] = {}
         self._changes: list[Callable[[], object]] = []
         self._plan_model()
@@ -67,7 +67,7 @@ class _Load:
     def _want(self, key: str, like: torch.Tensor | None = None) -> Callable[[], torch.Tensor]:
         """Asks for this rank's part of a tensor laid out as `like`, or all of it. The result gives it after `read`."""
         index = len(self._wanted)
-        self._wanted.append((key, None if like is None else self._shares.of(key, like)))
+        self._wanted.append((key, None if like is None else self._parts.of(key, like)))
         return lambda: self._read.pop(index)
 
     def _want_tree(self, tree: Any, want: Callable[[str], Callable[[], object]] | None = None) -> Callable[[], Any]:
@@ -205,7 +205,7 @@ def load(
     if check is not None:
         check(state)
     with team.together(FAILURES):
-        loading = _Load(reader, team, model, optimizer)
+        loading = _LoadPlan(reader, team, model, optimizer)
         reader.check_files(team.rank, team.size)
     with team.together(FAILURES):
         loading.read()

@@ -11,17 +11,17 @@ from spola.compat.dtensor import values
 from spola.resharding import Block, Layout
 
 
-class Share(NamedTuple):
-    """A rank's part of a tensor. `layout` counts the layouts that the rank has met; 0 is that of plain tensors."""
+class LocalPart(NamedTuple):
+    """A rank's part of a tensor. `number` counts the layouts that the rank has met; 0 stands for plain tensors."""
 
     local_shape: tuple[int, ...]
     blocks: list[Block]
-    layout: int = 0
+    number: int = 0
 
 
-def whole(shape: tuple[int, ...]) -> Share:
+def whole(shape: tuple[int, ...]) -> LocalPart:
     origin = (0,) * len(shape)
-    return Share(shape, [] if 0 in shape else [Block(origin, shape, origin)])
+    return LocalPart(shape, [] if 0 in shape else [Block(origin, shape, origin)])
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,19 +34,19 @@ def _geometry(layout: Layout, shape: tuple[int, ...], rank: int) -> tuple[tuple[
     return layout.local_shape(shape, rank), layout.blocks(shape, rank)
 
 
-class Shares:
-    """Works out one rank's shares.
+class LocalParts:
+    """Works out which blocks of each tensor one rank holds.
 
-    `seats` says, for each layout, which part falls to this rank. Ranks with equal seats hold equal blocks, even on
+    `shard_names` names, for each layout, the shard of this rank. Equal names mean equal blocks, even on
     different meshes: a DTensor on one row of a larger mesh does not know of its replicas on the other rows.
     """
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._known: dict[tuple[int, tuple[Placement, ...]], tuple[DeviceMesh, Layout, int]] = {}
-        self.seats = ["whole"]
+        self.shard_names = ["whole"]
 
-    def of(self, key: str, tensor: torch.Tensor) -> Share:
+    def of(self, key: str, tensor: torch.Tensor) -> LocalPart:
         if not isinstance(tensor, DTensor):
             return whole(tuple(tensor.shape))
         # By identity, since comparing meshes is slow. The entry keeps its mesh alive, and so its id unique.
@@ -55,10 +55,10 @@ class Shares:
             if any(placement.is_partial() for placement in tensor.placements):
                 raise ValueError(f"{key} is still to be reduced ({tensor.placements}). Redistribute it first.")
             layout = Layout.of(tensor)
-            self._known[handle] = tensor.device_mesh, layout, len(self.seats)
-            self.seats.append(self._seat(layout))
+            self._known[handle] = tensor.device_mesh, layout, len(self.shard_names)
+            self.shard_names.append(self._shard_name(layout))
         _, layout, index = self._known[handle]
-        share = Share(*_geometry(layout, tuple(tensor.shape), self._rank), index)
+        share = LocalPart(*_geometry(layout, tuple(tensor.shape), self._rank), index)
         found = values(tensor)
         if found.shape != share.local_shape and (share.blocks or found.numel()):
             raise ValueError(
@@ -67,7 +67,7 @@ class Shares:
             )
         return share
 
-    def _seat(self, layout: Layout) -> str:
+    def _shard_name(self, layout: Layout) -> str:
         if (coordinate := layout.coordinate(self._rank)) is None:
             return "outside"
         axes = zip(layout.placements, coordinate, layout.mesh_shape, strict=True)

@@ -108,8 +108,8 @@ def decode(value: Any, fetch: Callable[[str], object] = str) -> Any:
 def _check_replicas(records: Sequence[Mapping[str, Any]]) -> None:
     first: dict[tuple[str, str], tuple[int, list[float]]] = {}
     for record in records:
-        for key, seat, values in record["samples"]:
-            rank, expected = first.setdefault((key, seat), (record["rank"], values))
+        for key, shard_name, values in record["samples"]:
+            rank, expected = first.setdefault((key, shard_name), (record["rank"], values))
             slack = max(map(abs, expected), default=0) / 100  # Replicas may drift by rounding; strangers are far off.
             if any(abs(a - b) > slack for a, b in zip(expected, values, strict=True)):
                 raise ValueError(

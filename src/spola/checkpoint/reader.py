@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spola.checkpoint.local_blocks import Share, whole
+from spola.checkpoint.local_blocks import LocalPart, whole
 from spola.checkpoint.manifest import MANIFEST, Box, read_manifest, tiles
 from spola.checkpoint.tensorfile import CHUNK, DTYPES, bytes_of, check_file, read_chunks
 from spola.resharding import Block
@@ -37,7 +37,7 @@ class Reader:
         for key in [key for key in self.tensors if key.startswith(("file/", "random/"))][rank::ranks]:
             self.read(key)
 
-    def read(self, key: str, share: Share | None = None) -> torch.Tensor:
+    def read(self, key: str, share: LocalPart | None = None) -> torch.Tensor:
         """A rank's share of a tensor, or all of it, on the CPU."""
         share = share or whole(self.shape(key))
         local = torch.empty(share.local_shape, dtype=self.dtype(key), device="cpu")
@@ -56,7 +56,7 @@ class Reader:
             raise ValueError(f"{self.folder} holds a file named {outside[0]}, which would lie outside an export.")
         return {name: bytes(bytes_of(self.read(key))) for name, key in files.items()}
 
-    def read_many(self, wanted: Sequence[tuple[str, Share | None]]) -> list[torch.Tensor]:
+    def read_many(self, wanted: Sequence[tuple[str, LocalPart | None]]) -> list[torch.Tensor]:
         if self.folder.is_local:
             return [self.read(key, share) for key, share in wanted]
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:

@@ -18,7 +18,7 @@ from spola.checkpoint.manifest import MANIFEST, UNFINISHED, merge, read_manifest
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.tensorfile import DTYPE_NAMES, write_tensors
-from spola.checkpoint.write_plan import Part, find_part, model_files
+from spola.checkpoint.write_plan import WritePlan, model_files, plan_writes
 from spola.group.team import Team, team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
 from spola.storage.folder import FAILURES
@@ -65,9 +65,9 @@ class _Progress(IntEnum):
 class Save:
     """One save in flight. Its thread only does I/O: every collective is made by the caller.
 
-    Each rank writes its blocks and then a record of them. The first rank's thread calls `first`, waits until all
-    records lie in the folder, and replaces them by the manifest; then it calls `afterwards`. Without a snapshot the
-    tensors are read where they are, so the caller must wait before it changes them.
+    Each rank writes its blocks and then a record of them. The first rank's thread calls `before_commit`, waits until
+    all records lie in the folder, and replaces them by the manifest; then it calls `after_commit`. Without a snapshot
+    the tensors are read where they are, so the caller must wait before it changes them.
     """
 
     def __init__(
@@ -80,8 +80,8 @@ class Save:
         files: Callable[[], Mapping[str, bytes]],
         snapshot: Snapshot | None = None,
         frozen: FrozenWeights | None = None,
-        first: Callable[[], object] = lambda: None,
-        afterwards: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], object] = lambda: None,
+        after_commit: Callable[[], None] = lambda: None,
     ) -> None:
         self._folder, self._team = folder, team
 
@@ -90,7 +90,7 @@ class Save:
             folder.touch(UNFINISHED)  # Before any rank writes.
             return found
 
-        part = find_part(team, model, optimizer, state, begin, frozen)
+        part = plan_writes(team, model, optimizer, state, begin, frozen)
         # Each save has names of its own, so one that replaces a checkpoint leaves it whole until the manifest changes.
         self._stems = [f"rank-{rank:05d}-{part.mark}" for rank in range(team.size)]
         self._abandoned = False
@@ -107,12 +107,12 @@ class Save:
         def work() -> None:
             if write is not None:
                 _settle(self._writing, write)
-            _settle(self._committing, lambda: self._commit(first, afterwards) if team.rank == 0 else None)
+            _settle(self._committing, lambda: self._commit(before_commit, after_commit) if team.rank == 0 else None)
 
         self._thread = threading.Thread(target=work, name="spola-checkpoint")
         self._thread.start()
 
-    def _prepare(self, part: Part, snapshot: Snapshot | None) -> Callable[[], dict[str, Any]]:
+    def _prepare(self, part: WritePlan, snapshot: Snapshot | None) -> Callable[[], dict[str, Any]]:
         """Takes all that training could change, and gives the rest of the work as a function for the thread."""
         contents, blocks, _ = part
         values = [tensor for _, _, tensor in blocks]
@@ -164,12 +164,12 @@ class Save:
                 f"{error} Every rank must save to the same folder, on storage that all share."
             ) from None
 
-    def _commit(self, first: Callable[[], object], afterwards: Callable[[], None]) -> None:
-        first()
+    def _commit(self, before_commit: Callable[[], object], after_commit: Callable[[], None]) -> None:
+        before_commit()
         content = merge([self._writing.result(), *self._await_records()])
         self._folder.sync()
         write_manifest(self._folder, content)
-        finish_save(self._folder, content["files"], afterwards)
+        finish_save(self._folder, content["files"], after_commit)
 
     def _progress(self) -> _Progress:
         if not self._writing.done():

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from spola.checkpoint.base_model import FrozenWeights
-from spola.checkpoint.local_blocks import Share, Shares, local
+from spola.checkpoint.local_blocks import LocalPart, LocalParts, local
 from spola.checkpoint.manifest import SPREAD, encode
 from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
 from spola.checkpoint.tensorfile import DTYPE_NAMES, checksum
@@ -68,10 +68,10 @@ class Contents:
     ) -> None:
         if not isinstance(state, Mapping | None):
             raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
-        self._team, self._shares = team, Shares(team.global_rank)
+        self._team, self._parts = team, LocalParts(team.global_rank)
         self._left_out = left_out
         self._keys: dict[int, str] = {}
-        self.tensors: dict[str, tuple[torch.Tensor, Share]] = {}
+        self.tensors: dict[str, tuple[torch.Tensor, LocalPart]] = {}
         self._own: set[str] = set()  # Keys that no other rank has.
         named = NamedModel(model)
         self.fields: dict[str, Any] = {
@@ -94,7 +94,7 @@ class Contents:
             raise ValueError(f"{key} is of type {tensor.dtype}, which safetensors cannot hold.")
         if key in self.tensors:
             raise ValueError(f"Two tensors would be saved as {key}. Give each parameter to one optimizer only.")
-        self.tensors[key] = tensor.to_dense() if tensor.is_sparse else tensor, self._shares.of(key, tensor)
+        self.tensors[key] = tensor.to_dense() if tensor.is_sparse else tensor, self._parts.of(key, tensor)
         return key
 
     def add_own(self, key: str, tensor: torch.Tensor) -> None:
@@ -132,22 +132,22 @@ class Contents:
         return {"groups": groups, "state": states}
 
     @property
-    def seats(self) -> list[str]:
-        return self._shares.seats
+    def shard_names(self) -> list[str]:
+        return self._parts.shard_names
 
     def outline(self) -> Outline:
         """The tensors that other ranks may hold too."""
         shared = ((key, *self.tensors[key]) for key in sorted(self.tensors.keys() - self._own))
-        return {key: (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), share.layout) for key, tensor, share in shared}
+        return {key: (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), share.number) for key, tensor, share in shared}
 
     def samples(self) -> list[tuple[str, str, list[float]]]:
-        """Each parameter's key, seat and a few values, by which to see whether replicas do hold the same."""
+        """Each parameter's key, shard and a few values, by which to see whether replicas do hold the same."""
         samples = []
         for key in sorted(set(self._keys.values()) - self._buffers):
             tensor, share = self.tensors[key]
             if (values := local(tensor)).is_contiguous():
                 few = values.view(-1)[:: values.numel() // 8 + 1].tolist()
-                samples.append((key, self.seats[share.layout], [value.real for value in few]))
+                samples.append((key, self.shard_names[share.number], [value.real for value in few]))
         return samples
 
     def blocks_to_write(self, replicas_of: Callable[[str], Sequence[int]]) -> list[tuple[str, Block, torch.Tensor]]:
@@ -178,21 +178,21 @@ def _refuse_bare_shards(name: str, parameter: torch.Tensor, state: Mapping[str, 
                 )
 
 
-class Part(NamedTuple):
+class WritePlan(NamedTuple):
     contents: Contents
     blocks: list[tuple[str, Block, torch.Tensor]]
     mark: str
     """The same on all ranks, and new for each save."""
 
 
-def find_part(
+def plan_writes(
     team: Team,
     model: nn.Module,
     optimizer: Optimizers,
     state: Mapping[str, Any] | None,
     files: Callable[[], Mapping[str, bytes]],
     frozen: FrozenWeights | None = None,
-) -> Part:
+) -> WritePlan:
     """Collective. Only the first rank calls `files`, after it has found nothing else wrong."""
     base, left_out = (None, set()) if frozen is None else (frozen.entry, frozen.left_out(model, optimizer))
     with team.together(FAILURES) as said:
@@ -201,21 +201,21 @@ def find_part(
         if team.rank == 0:
             for name, data in files().items():
                 contents.add_own(f"file/{name}", torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)))
-        said.append((checksum(repr(outline).encode()), contents.seats, secrets.token_hex(4)))
-    digests, seats, marks = zip(*said, strict=True)
-    return Part(contents, contents.blocks_to_write(_find_replicas(team, outline, digests, seats)), marks[0])
+        said.append((checksum(repr(outline).encode()), contents.shard_names, secrets.token_hex(4)))
+    digests, shard_names, marks = zip(*said, strict=True)
+    return WritePlan(contents, contents.blocks_to_write(_find_replicas(team, outline, digests, shard_names)), marks[0])
 
 
 def _find_replicas(
-    team: Team, outline: Outline, digests: Sequence[str], seats: Sequence[Sequence[str]]
+    team: Team, outline: Outline, digests: Sequence[str], shard_names: Sequence[Sequence[str]]
 ) -> Callable[[str], tuple[int, ...]]:
     """Collective. Gives a function from a tensor's key to the ranks that hold the same part of it as this one."""
 
     def alike(held: Sequence[str | None]) -> tuple[int, ...]:
-        return tuple(rank for rank, seat in zip(team.names, held, strict=True) if seat == held[team.rank])
+        return tuple(rank for rank, shard_name in zip(team.names, held, strict=True) if shard_name == held[team.rank])
 
     if len(set(digests)) == 1:
-        by_layout = [alike(held) for held in zip(*seats, strict=False)]
+        by_layout = [alike(held) for held in zip(*shard_names, strict=False)]
         return lambda key: by_layout[outline[key][2]]
     # The ranks hold different tensors, as under a sharded optimizer. Only then does each need the others' lists.
     outlines = team.gather(outline)
@@ -227,4 +227,4 @@ def _find_replicas(
                 raise ValueError(
                     f"{key} is {first[key][1]} on rank {first[key][0]}, but {form} on rank {rank}. {SPREAD}"
                 )
-    return lambda key: alike([s[o[key][2]] if key in o else None for o, s in zip(outlines, seats, strict=True)])
+    return lambda key: alike([s[o[key][2]] if key in o else None for o, s in zip(outlines, shard_names, strict=True)])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-at_end_of_backward: Callable[[Callable[[], object]], None] = torch.autograd.Variable._execution_engine.queue_callback
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 fills_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """Whether this backward pass adds to `.grad`, as one by `torch.autograd.grad` does not."""

@@ -122,7 +122,7 @@ def _follow(device: torch.device, event: torch.cuda.Event, _inputs: object) -> N
     torch.cuda.current_stream(device).wait_event(event)
 
 
-class _Queued(Pending[T]):
+class _OnStream(Pending[T]):
     def __init__(self, finish: Callable[[Any], T], move: Callable[[], Any], device: torch.device) -> None:
         super().__init__(finish)
         side = _side_stream(device)
@@ -148,7 +148,7 @@ class _Queued(Pending[T]):
 def start_on_stream(
     background: Background, device: torch.device, move: Callable[[], Any], finish: Callable[[Any], T]
 ) -> Pending[T]:
-    if not isinstance(background.last, _Queued):
+    if not isinstance(background.last, _OnStream):
         background.settle()
-    background.last = pending = _Queued(finish, move, device)
+    background.last = pending = _OnStream(finish, move, device)
     return pending

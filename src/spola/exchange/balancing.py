@@ -27,7 +27,7 @@ def balance(loads: Sequence[float] | torch.Tensor, ranks: int, spare: int = 0) -
     weights = torch.as_tensor(loads, dtype=torch.float64).detach().cpu().numpy()
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"loads has the shape {list(weights.shape)}, but it must be one number for each expert.")
-    for expert in np.flatnonzero(~np.isfinite(weights) | (weights < 0)):
+    if (expert := next(iter(np.flatnonzero(~np.isfinite(weights) | (weights < 0))), None)) is not None:
         raise ValueError(f"The load of expert {expert} is {weights[expert]}, but it must be finite and not negative.")
     for name, value, least in (("ranks", ranks, 1), ("spare", spare, 0)):
         if not is_integer(value) or value < least:

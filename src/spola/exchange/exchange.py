@@ -136,7 +136,7 @@ class Exchange:
         """
         plain = weights is None and mask is None and quant is None and capacity is None
         with self._comm.lock:
-            fused = self._shortcut(async_op) if plain and type(align) is int and align == 1 else None
+            fused = self._fast_path(async_op) if plain and type(align) is int and align == 1 else None
             if fused and (routed := fast_path.dispatch(fused, self._experts, x, expert_ids)):
                 return routed
             return self._dispatch(x, expert_ids, weights, mask, quant, align, capacity, async_op)
@@ -181,7 +181,7 @@ class Exchange:
 
         options += ", async_op=True" if async_op else ""
         call = checks.dispatching(x.dtype, x.shape[1], options, self._experts)
-        flags = gradients.wanted(x, weights, counted or transport.meets)
+        flags = gradients.wanted(x, weights, counted or transport.has_handshakes)
         job = transport, call, flags, align, rounding, capacity
         # The core checks the ids before it waits for the peers and uses them afterwards, so they must not change.
         inputs = readable(transport, x, ids.clone() if async_op and ids.is_cpu else ids, weights)
@@ -211,7 +211,7 @@ class Exchange:
         """
         with self._comm.lock:
             route = routed._route if type(routed) is Routed else None
-            if type(route) is FusedRoute and route.transport is self._shortcut(async_op):
+            if type(route) is FusedRoute and route.transport is self._fast_path(async_op):
                 y = fast_path.combine(route, rows, routed, weights)
                 if y is not None:
                     return y
@@ -234,7 +234,7 @@ class Exchange:
             weights = self._with_ones(weights)
 
         call = checks.combining(rows.dtype, rows.shape[1], weights, ", async_op=True" if async_op else "", route.number)
-        flags = gradients.wanted(rows, weights, route.transport.meets)
+        flags = gradients.wanted(rows, weights, route.transport.has_handshakes)
         inputs, move = readable(route.transport, rows, weights), partial(route.collect, call, flags=flags)
         if async_op:
             with trace_range("combine, async"):
@@ -291,7 +291,7 @@ class Exchange:
     def __reduce__(self) -> NoReturn:
         raise TypeError("An Exchange belongs to its process, so it cannot be pickled. Save the model's state_dict().")
 
-    def _shortcut(self, async_op: bool) -> FusedTransport | None:
+    def _fast_path(self, async_op: bool) -> FusedTransport | None:
         """The last dispatch's transport, if a call may go straight to it now."""
         return None if async_op or self._comm.background.last or is_profiling() else self._fused
 
@@ -317,17 +317,17 @@ class Exchange:
         if device.type != "cpu":  # The device's own queue runs the work behind the caller's back.
             self._comm.background.settle()
             return completed(move(), finish)
-        aside, inference = transport.aside(call), torch.is_inference_mode_enabled()
+        in_background, inference = transport.in_background(call), torch.is_inference_mode_enabled()
         held = hold(*(tensor for tensor in (*inputs, smooth) if tensor is not None))
 
-        def move_aside() -> Any:
+        def move_in_background() -> Any:
             try:
-                with aside, torch.inference_mode(inference):
+                with in_background, torch.inference_mode(inference):
                     return move()
             finally:
                 held.clear()
 
-        return self._comm.background.start(move_aside, finish)
+        return self._comm.background.start(move_in_background, finish)
 
     def _open(self, device: torch.device, fixed: bool = False) -> Transport:
         """The transport for tensors on `device`, and for calls with a capacity if `fixed`."""

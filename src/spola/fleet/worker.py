@@ -19,8 +19,8 @@ from spola.fleet import job, table_files
 from spola.group.errors import MismatchError
 from spola.group.launchers import Role
 from spola.parallel.weights.given import agree_on_model
-from spola.sparse.client import Client, Local, Update
-from spola.sparse.table import Sorted, Spec, add_up
+from spola.sparse.client import Client, Local, RowUpdate
+from spola.sparse.table import IdsByServer, Spec, add_up
 from spola.sparse.wire import Wire
 from spola.storage import CheckpointError, PathLike
 
@@ -42,7 +42,7 @@ _CALLS = ("optimizer.step", "optimizer.step", "fleet.save_tables", "fleet.util o
 class _Round:
     aim: _Aim
     optimizer: int
-    at_once: bool
+    asynchronous: bool
     members: list[int]
     """The workers that have this aim; the one that has made the most updates comes first."""
 
@@ -51,7 +51,7 @@ class _Round:
 class Gradient:
     spec: Spec
     lr: Callable[[], float]
-    ids: Sorted
+    ids: IdsByServer
     rows: Tensor
 
 
@@ -103,25 +103,25 @@ class Worker:
         self._held = 0 if everything else self._held
         del self._gradients[self._held :]
 
-    def average(self, optimizer: int, factor: float, at_once: bool, is_final: bool) -> None:
+    def average(self, optimizer: int, factor: float, asynchronous: bool, is_final: bool) -> None:
         """Makes the dense gradients the mean over the workers that still train. The tables' get `factor` too.
 
         Unless `is_final`, the caller may yet drop the update, so nothing is pushed.
         """
         self._share = factor
         if self._in_step:
-            if at_once and is_final:
-                self.client.push(self._take(factor / self._size), at_once=True)
-            training = len(self._do(_Aim.AVERAGE, optimizer, at_once).members)
-            self._share /= self._size if at_once else training
+            if asynchronous and is_final:
+                self.client.push(self._take(factor / self._size), asynchronous=True)
+            training = len(self._do(_Aim.AVERAGE, optimizer, asynchronous).members)
+            self._share /= self._size if asynchronous else training
 
-    def update(self, optimizer: int, at_once: bool) -> None:
+    def update(self, optimizer: int, asynchronous: bool) -> None:
         """Comes just before the dense update, which the workers that wait make too."""
         self._updates += 1
         if self._in_step:
-            self._do(_Aim.UPDATE, optimizer, at_once)
-        if self._gradients or (self._in_step and not at_once):
-            self.client.push(self._take(self._share), at_once)
+            self._do(_Aim.UPDATE, optimizer, asynchronous)
+        if self._gradients or (self._in_step and not asynchronous):
+            self.client.push(self._take(self._share), asynchronous)
 
     def meet(self) -> None:
         """Returns once no worker trains any more, so that a collective call can follow."""
@@ -162,7 +162,7 @@ class Worker:
     def _in_step(self) -> bool:
         return self.job.everyone is not None and self._size > 1 and not self.stopped
 
-    def _take(self, scale: float) -> list[Update]:
+    def _take(self, scale: float) -> list[RowUpdate]:
         by_table, updates = defaultdict(list), []
         for gradient in self._gradients:
             by_table[gradient.spec].append(gradient)
@@ -176,13 +176,13 @@ class Worker:
             ids, rows = parts[0].ids, parts[0].rows
             if len(parts) > 1:
                 ids, rows = add_up([(part.ids.ids, part.rows) for part in parts], self.client.servers)
-            updates.append(Update(spec, rates[0], ids, rows.mul_(scale)))
+            updates.append(RowUpdate(spec, rates[0], ids, rows.mul_(scale)))
         return updates
 
-    def _do(self, aim: _Aim, optimizer: int = 0, at_once: bool = False) -> _Round:
+    def _do(self, aim: _Aim, optimizer: int = 0, asynchronous: bool = False) -> _Round:
         """Takes part in the others' rounds until this worker's own comes."""
         while True:
-            now = self._call_roll(aim, optimizer, at_once)
+            now = self._call_roll(aim, optimizer, asynchronous)
             if now.aim == _Aim.AVERAGE:
                 self._average(now)
             elif now.aim == _Aim.UPDATE:
@@ -192,9 +192,9 @@ class Worker:
             if now.aim == aim:
                 return now
 
-    def _call_roll(self, aim: _Aim, optimizer: int, at_once: bool) -> _Round:
+    def _call_roll(self, aim: _Aim, optimizer: int, asynchronous: bool) -> _Round:
         answers = torch.zeros(self._size, 4, dtype=torch.int64, device="cpu")
-        answers.numpy()[self.job.place.index] = aim, optimizer, at_once, self._updates
+        answers.numpy()[self.job.place.index] = aim, optimizer, asynchronous, self._updates
         dist.all_reduce(answers, group=self.job.group)
         calls, updates = [tuple(row[:3]) for row in answers.tolist()], answers[:, 3].tolist()
         first = min(calls)
@@ -224,8 +224,8 @@ class Worker:
             return
         final = self._sum(parameters, float(ours == now.members[0]))  # They may have been clipped since the average.
         if ours not in now.members:
-            if not now.at_once:
-                self.client.push([], at_once=False)
+            if not now.asynchronous:
+                self.client.push([], asynchronous=False)
             own = [parameter.grad for parameter in parameters]
             _set_gradients(parameters, final)
             optimizer.step()
@@ -270,8 +270,8 @@ def _set_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | No
 
 
 def _describe(call: tuple[int, ...]) -> str:
-    aim, optimizer, at_once = call
-    return _CALLS[aim] + (f" (optimizer {optimizer}, a_sync={bool(at_once)})" if optimizer else "")
+    aim, optimizer, asynchronous = call
+    return _CALLS[aim] + (f" (optimizer {optimizer}, a_sync={bool(asynchronous)})" if optimizer else "")
 
 
 _worker: Worker | None = None

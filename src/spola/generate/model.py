@@ -1,6 +1,6 @@
 """Loads a model for generation."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from spola.compat.dtensor import local
-from spola.generate.source import Source
+from spola.generate.source import ModelFiles
 from spola.generate.tensor_parallel import split_linears
 from spola.models.expert_layer import expert_layer, expert_layers
 from spola.models.pretrained.files import read_generation_config
@@ -18,7 +18,7 @@ from spola.parallel.recipe import Recipe
 from spola.parallel.weights.pretrained import Pretrained
 
 
-def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrainedModel:
+def load(source: ModelFiles, dtype: str = "auto", device: str = "cpu") -> PreTrainedModel:
     """This rank's share of the model, for inputs that are the same on all ranks of the default group. Collective."""
     group: Any = dist.group.WORLD
     held: Any = (source.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
@@ -42,7 +42,7 @@ def load(source: Source, dtype: str = "auto", device: str = "cpu") -> PreTrained
     split_linears(model, group)
     if device == "cpu":
         _compute_in_float32(model)
-    return model
+    return cast(PreTrainedModel, model)
 
 
 def _compute_in_float32(model: nn.Module) -> None:

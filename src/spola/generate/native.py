@@ -12,13 +12,13 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from spola import _core
-from spola.generate.tensor_parallel import Summed, add_up
+from spola.generate.tensor_parallel import RowParallel, all_reduce
 from spola.kernels.grouped.cpu import NATIVE_TYPES
 from spola.memory.tensors import TYPES
 from spola.models.expert_layer import expert_layer
 
 # For each model type, where a layer keeps its mixture, and that its router.
-_LAYOUTS = {"granitemoe": ("block_sparse_moe", "router"), "mixtral": ("mlp", "gate"), "qwen3_moe": ("mlp", "gate")}
+_MODULE_NAMES = {"granitemoe": ("block_sparse_moe", "router"), "mixtral": ("mlp", "gate"), "qwen3_moe": ("mlp", "gate")}
 _SPARE_POSITIONS = 64
 
 
@@ -26,7 +26,7 @@ def is_native(model: Any) -> bool:
     """Whether `NativeSteps` can run a model that `load` gave."""
     config = model.config
     return (
-        config.model_type in _LAYOUTS
+        config.model_type in _MODULE_NAMES
         and model.device.type == "cpu"
         and model.dtype in NATIVE_TYPES
         and not config.is_heterogeneous
@@ -34,8 +34,8 @@ def is_native(model: Any) -> bool:
         and getattr(config, "sliding_window", None) is None
         and not any(DynamicCache(config=config).is_sliding)  # Other options too make a cache forget positions.
         and all(
-            any(map(expert_layer, getattr(layer, _LAYOUTS[config.model_type][0]).children()))
-            and (dist.get_world_size() == 1 or isinstance(layer.self_attn.o_proj, Summed))
+            any(map(expert_layer, getattr(layer, _MODULE_NAMES[config.model_type][0]).children()))
+            and (dist.get_world_size() == 1 or isinstance(layer.self_attn.o_proj, RowParallel))
             for layer in model.model.layers
         )
     )
@@ -68,15 +68,15 @@ class NativeSteps:
     def __call__(self, token: Tensor) -> Tensor:
         body, group, length, threads = self._model.model, self._group, self._length, torch.get_num_threads()
         hidden = body.embed_tokens(token.view(1)) * self._embedding_scale
-        turn = torch.cat(body.rotary_emb(hidden, torch.tensor([[length]])))
-        address, turn_address = hidden.data_ptr(), turn.data_ptr()
+        rope = torch.cat(body.rotary_emb(hidden, torch.tensor([[length]])))
+        address, rope_address = hidden.data_ptr(), rope.data_ptr()
         for layer in self._layers:
             if length == layer.capacity:
                 layer.keep(layer.cache)
-            layer.attention.step(address, turn_address, layer.keys, layer.values, layer.capacity, length, threads)
-            add_up(hidden, group)
+            layer.attention.step(address, rope_address, layer.keys, layer.values, layer.capacity, length, threads)
+            all_reduce(hidden, group)
             layer.mixture.step(address, threads)
-            add_up(hidden, group)
+            all_reduce(hidden, group)
         self._length += 1
         logits: Tensor = self._model.lm_head(body.norm(hidden)) / self._logits_divisor
         return logits
@@ -84,7 +84,7 @@ class NativeSteps:
 
 class _Layer:
     def __init__(self, layer: Any, config: Any) -> None:
-        block_name, router_name = _LAYOUTS[config.model_type]
+        block_name, router_name = _MODULE_NAMES[config.model_type]
         attention, block = layer.self_attn, getattr(layer, block_name)
         router, held = getattr(block, router_name), block.experts.expert_layer.held
         self._tensors: list[Tensor] = []

@@ -16,7 +16,7 @@ from transformers.generation.streamers import BaseStreamer
 from spola.generate.model import load
 from spola.generate.native import NativeSteps, is_native
 from spola.generate.settings import Settings
-from spola.generate.source import Source
+from spola.generate.source import ModelFiles
 from spola.tracing import traced
 
 # A model's generation_config.json may set these. They shape sampling, ask for another search, or go by a rank's clock.
@@ -50,7 +50,7 @@ class _Printer(TextStreamer):
         super().on_finalized_text(text, stream_end)
 
 
-def generate(source: Source, prompt: list[int], settings: Settings) -> str:
+def generate(source: ModelFiles, prompt: list[int], settings: Settings) -> str:
     """One rank of `spola generate`. Gives a line about the speed."""
     leads = dist.get_rank() == 0
     if not (leads and sys.stderr.isatty()):

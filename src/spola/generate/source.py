@@ -16,7 +16,7 @@ from spola.terminal import say
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     weights: str
     """The folder or Hub id of the whole model."""
     config: PreTrainedConfig
@@ -27,7 +27,7 @@ class Source:
     """What the model must grow to, for the tokens that the adapter adds."""
 
 
-def find_source(name: str) -> Source:
+def find_source(name: str) -> ModelFiles:
     name = _model_of_run(Path(name).expanduser()) or name
     adapter = name if _is_adapter(name) else None
     weights = _base_of(adapter) if adapter else name
@@ -35,10 +35,12 @@ def find_source(name: str) -> Source:
     tokenizer = read_tokenizer(name) or (read_tokenizer(weights) if adapter else None)
     if tokenizer is None and config.get_text_config().vocab_size > LARGEST_BYTE_VOCABULARY:
         raise ValueError(f"{name} has no tokenizer. Save the model's own beside its weights.")
-    return Source(weights, config, tokenizer or byte_tokenizer(), adapter, _vocabulary_of(adapter) if adapter else 0)
+    return ModelFiles(
+        weights, config, tokenizer or byte_tokenizer(), adapter, _vocabulary_of(adapter) if adapter else 0
+    )
 
 
-def prompt_tokens(source: Source, settings: Settings) -> list[int]:
+def prompt_tokens(source: ModelFiles, settings: Settings) -> list[int]:
     tokenizer, config = source.tokenizer, source.config.get_text_config()
     text = _as_chat(tokenizer, settings) if settings.chat else settings.prompt
     tokens: list[int] = tokenizer(text, add_special_tokens=not settings.chat, verbose=False).input_ids

@@ -23,13 +23,13 @@ _BLOCKING = dist.AllreduceOptions()
 _BLOCKING.asyncOp = False
 
 
-def add_up(tensor: Tensor, group: dist.ProcessGroup) -> None:
+def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> None:
     """`dist.all_reduce` without its checks, which on cold caches take longer than the sum of one token."""
     if (work := group.allreduce([tensor], _BLOCKING)) is not None:
         work.wait()
 
 
-class Part(nn.Module):
+class LinearShard(nn.Module):
     """Some rows or columns of a linear layer. On a CPU it gives float32, whatever the type of its weights."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -44,7 +44,7 @@ class Part(nn.Module):
         return products(rows, [rows.shape[0]], *self._operands).view(*x.shape[:-1], self.weight.shape[0])
 
 
-class Summed(Part):
+class RowParallel(LinearShard):
     """The columns that meet this rank's inputs. The ranks' results add up to the layer's."""
 
     def __init__(self, linear: nn.Linear, columns: slice, group: dist.ProcessGroup) -> None:
@@ -53,11 +53,11 @@ class Summed(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         result = super().forward(x)
-        add_up(result, self.group)
+        all_reduce(result, self.group)
         return result
 
 
-class Gathered(Part):
+class ColumnParallel(LinearShard):
     """An equal share of the rows. Every rank gets the whole result."""
 
     def __init__(self, linear: nn.Linear, group: dist.ProcessGroup) -> None:
@@ -81,13 +81,19 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
             linear = getattr(attention, name)
             each = (linear.out_features if style == "colwise" else linear.in_features) // heads
             own = slice(first * each, last * each)
-            setattr(attention, name, Part(*_rows(linear, own)) if style == "colwise" else Summed(linear, own, group))
+            setattr(
+                attention,
+                name,
+                LinearShard(*_rows(linear, own)) if style == "colwise" else RowParallel(linear, own, group),
+            )
     for parent in list(model.modules()):
         if not any(map(expert_layer, parent.children())):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear and name not in _READ_BY_PARENT:
                     setattr(
-                        parent, name, Gathered(child, group) if group.size() > 1 else Part(*_rows(child, slice(None)))
+                        parent,
+                        name,
+                        ColumnParallel(child, group) if group.size() > 1 else LinearShard(*_rows(child, slice(None))),
                     )
 
 

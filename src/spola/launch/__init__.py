@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from spola.group.launchers import Place, torchrun_place
 from spola.launch.devices import Devices, choose_devices
-from spola.launch.job import Job, run_as_one_rank
 from spola.launch.local import run_on_local_ranks
+from spola.launch.program import Program, run_as_one_rank
 
 __all__ = ["Devices", "choose_devices", "launch", "launch_on"]
 
@@ -36,12 +36,12 @@ def launch(
     Under torchrun this process is one rank, `ranks` is ignored, and ranks other than 0 get None. So it is
     with a `place` that another launcher has given it.
     """
-    job = Job(function, args, backend, threads, timeout, memory_advice)
+    program = Program(function, args, backend, threads, timeout, memory_advice)
     place = place or torchrun_place()
-    result: Result | None = run_as_one_rank(job, place) if place else run_on_local_ranks(job, ranks)
+    result: Result | None = run_as_one_rank(program, place) if place else run_on_local_ranks(program, ranks)
     return result
 
 
 def launch_on(devices: Devices, function: Callable[..., Result], *args: Any, **options: Any) -> Result | None:
     """`launch` for a command, which joins the job of any launcher."""
-    return launch(function, *args, **{"backend": devices.backend} | options, ranks=devices.ranks, place=devices.place)
+    return launch(function, *args, ranks=devices.ranks, backend=devices.backend, place=devices.place, **options)

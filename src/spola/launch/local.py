@@ -11,7 +11,8 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -20,10 +21,10 @@ import torch.distributed as dist
 
 from spola.arguments import argument
 from spola.group.launchers import Place
-from spola.interrupts import STOP_SIGNALS, interruptible
+from spola.interrupts import STOP_SIGNALS, handling_stop_signals, interruptible
 from spola.launch.devices import require_local_ranks
 from spola.launch.failures import Cause, Failure, describe_death, describe_error
-from spola.launch.job import Job
+from spola.launch.program import Program
 from spola.terminal import say
 
 NOTICE_SECONDS = 60
@@ -38,21 +39,22 @@ class _Rank(NamedTuple):
     outcome: Connection
 
 
-def run_on_local_ranks(job: Job, count: int) -> Any:
+def run_on_local_ranks(program: Program, count: int) -> Any:
     """Gives rank 0's result."""
     require_local_ranks(count)
-    job = dataclasses.replace(job, threads=job.threads or max(1, len(os.sched_getaffinity(0)) // count))
+    program = dataclasses.replace(program, threads=program.threads or max(1, len(os.sched_getaffinity(0)) // count))
     # OpenMP's threads do not survive a fork, and a child would wait for them for ever. They restart on next use.
     ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_HARD)
     ranks: list[_Rank] = []
+    received: list[int] = []
     # The store has no name, so that not even SIGKILL leaves it behind.
-    with tempfile.TemporaryFile() as store, _passing_on_signals(ranks) as received:
+    with tempfile.TemporaryFile() as store, handling_stop_signals(partial(_pass_on, ranks, received)):
         try:
             while len(ranks) < count and not received:
-                ranks.append(_start(job, store.fileno(), len(ranks), count))
+                ranks.append(_start(program, store.fileno(), len(ranks), count))
             if received:
                 sys.exit(128 + received[0])
-            outcomes = _collect(job, ranks)
+            outcomes = _collect(program, ranks)
         finally:
             for rank in ranks:
                 rank.process.kill()
@@ -65,13 +67,13 @@ def run_on_local_ranks(job: Job, count: int) -> Any:
     return outcomes[0]
 
 
-def _start(job: Job, store_descriptor: int, rank: int, count: int) -> _Rank:
-    context: Any = multiprocessing.get_context("spawn" if job.on_gpus else "fork")  # CUDA does not survive a fork.
+def _start(program: Program, store_descriptor: int, rank: int, count: int) -> _Rank:
+    context: Any = multiprocessing.get_context("spawn" if program.on_gpus else "fork")  # CUDA does not survive a fork.
     # The rank inherits the mask, and so holds a signal back until it is ready for it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=_serve, args=(job, os.getpid(), store_descriptor, writer, rank, count))
+        process = context.Process(target=_serve, args=(program, os.getpid(), store_descriptor, writer, rank, count))
         process.start()
         writer.close()
     except OSError as error:
@@ -83,7 +85,7 @@ def _start(job: Job, store_descriptor: int, rank: int, count: int) -> _Rank:
     return _Rank(process, reader)
 
 
-def _serve(job: Job, parent: int, store_descriptor: int, writer: Connection, rank: int, count: int) -> None:
+def _serve(program: Program, parent: int, store_descriptor: int, writer: Connection, rank: int, count: int) -> None:
     """A local rank's whole life."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -93,14 +95,14 @@ def _serve(job: Job, parent: int, store_descriptor: int, writer: Connection, ran
     with interruptible():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
-        if not job.on_gpus:  # Or libraries would pick a GPU for a run that is meant for the CPU.
+        if not program.on_gpus:  # Or libraries would pick a GPU for a run that is meant for the CPU.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         place = Place(index=rank, workers=count, local_rank=rank)
         try:
-            result = job.run(place, dist.FileStore(f"/proc/{parent}/fd/{store_descriptor}", count))
+            result = program.run(place, dist.FileStore(f"/proc/{parent}/fd/{store_descriptor}", count))
             outcome = pickle.dumps(result if rank == 0 else None)
         except (Exception, SystemExit) as error:
-            outcome = pickle.dumps(describe_error(error, rank, job.memory_advice))
+            outcome = pickle.dumps(describe_error(error, rank, program.memory_advice))
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         sys.stdout.flush()
@@ -110,7 +112,7 @@ def _serve(job: Job, parent: int, store_descriptor: int, writer: Connection, ran
             signal.pause()
 
 
-def _collect(job: Job, ranks: Sequence[_Rank]) -> dict[int, Any]:
+def _collect(program: Program, ranks: Sequence[_Rank]) -> dict[int, Any]:
     """Each rank's outcome, or those known soon after the first failure."""
     outcomes: dict[int, Any] = {}
     stopped_seconds: Counter[int] = Counter()  # Counted, not read off a clock: Ctrl-Z stops this process too.
@@ -122,23 +124,23 @@ def _collect(job: Job, ranks: Sequence[_Rank]) -> dict[int, Any]:
             break
         for number, rank in pending.items():
             if rank.outcome in ready or rank.process.sentinel in ready:
-                outcomes[number] = _outcome(job, number, rank)
+                outcomes[number] = _outcome(program, number, rank)
             elif not ready:
                 seconds = stopped_seconds[number] = stopped_seconds[number] + 1 if _is_stopped(rank.process) else 0
                 news = f"Rank {number} (process {rank.process.pid}) has been stopped for {seconds} s."
-                if seconds > (job.timeout or math.inf):
+                if seconds > (program.timeout or math.inf):
                     outcomes[number] = Failure(Cause.DEATH, number, f"{news} That is past the timeout.")
                 elif seconds == NOTICE_SECONDS and len(pending) == 1:  # No peer is left to say that it waits.
                     say(f"{news} `kill -CONT {rank.process.pid}` lets it go on.")
     return outcomes
 
 
-def _outcome(job: Job, number: int, rank: _Rank) -> Any:
+def _outcome(program: Program, number: int, rank: _Rank) -> Any:
     if rank.outcome.poll():
         with contextlib.suppress(EOFError, OSError):  # It has died, before it wrote or as it did.
             return pickle.loads(rank.outcome.recv_bytes())
     rank.process.join()
-    return describe_death(rank.process.exitcode or 0, number, job.memory_advice)
+    return describe_death(rank.process.exitcode or 0, number, program.memory_advice)
 
 
 def _is_stopped(process: BaseProcess) -> bool:
@@ -147,20 +149,9 @@ def _is_stopped(process: BaseProcess) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _passing_on_signals(ranks: Sequence[_Rank]) -> Iterator[list[int]]:
-    received: list[int] = []
-
-    def pass_on(number: int, _frame: object) -> None:
-        received.append(number)
-        for process, _ in ranks:
-            if process.pid is not None and process.is_alive():
-                os.kill(process.pid, number if len(received) == 1 else signal.SIGKILL)
-                os.kill(process.pid, signal.SIGCONT)  # A stopped rank would not act on the signal.
-
-    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _pass_on(ranks: Sequence[_Rank], received: list[int], number: int) -> None:
+    received.append(number)
+    for process, _ in ranks:
+        if process.pid is not None and process.is_alive():
+            os.kill(process.pid, number if len(received) == 1 else signal.SIGKILL)
+            os.kill(process.pid, signal.SIGCONT)  # A stopped rank would not act on the signal.

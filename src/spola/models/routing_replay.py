@@ -103,7 +103,7 @@ class RoutingReplay(TorchFunctionMode):
             return forward(*args, **kwargs)
         nodes = (x.grad_fn for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and torch.is_grad_enabled())
         self._is_on, self._choices, self._node = True, 0, next(nodes, None)  # A router may choose under no_grad.
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
         try:
             return forward(*args, **kwargs)
         finally:
@@ -112,7 +112,7 @@ class RoutingReplay(TorchFunctionMode):
     def stop(self) -> None:
         if self._is_on:
             self._is_on, self._node = False, None
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, position = kwargs or {}, _PLACE_OF_DIM.get(function)

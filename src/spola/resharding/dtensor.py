@@ -15,8 +15,8 @@ from spola.compat.dtensor import DTensorSpec, TensorMeta, spec_of, values, with_
 from spola.resharding.planner.layout import Layout
 from spola.resharding.planner.route import Route, find_route
 from spola.resharding.runtime.call import Call, check_local, plain, settled
-from spola.resharding.runtime.executor import SCRATCH_BYTES, Job, check_dtype, check_scratch, execute
-from spola.resharding.runtime.handshake import Meeting
+from spola.resharding.runtime.executor import SCRATCH_BYTES, Task, check_dtype, check_scratch, execute
+from spola.resharding.runtime.handshake import Handshake
 from spola.tracing import traced
 
 Placements = tuple[Placement, ...]
@@ -107,7 +107,7 @@ def reshard_into(
     rank = 0 if group is None else group.rank()
     problem = None
     # Tensors that involve the same ranks go together, and all ranks take those teams in one order.
-    teams: defaultdict[tuple[int, ...], list[Job]] = defaultdict(list)
+    teams: defaultdict[tuple[int, ...], list[Task]] = defaultdict(list)
     terms: defaultdict[tuple[int, ...], dict[str, str]] = defaultdict(lambda: {"scratch_bytes": str(scratch_bytes)})
     devices: dict[tuple[int, ...], torch.device] = {}
     for key in sorted({*targets, *sources}, key=str):
@@ -127,18 +127,18 @@ def reshard_into(
         shape, old, new = job.route.terms.values()
         terms[ranks][f"the key {key!r}"] = f"{shape} from {old} of {job.source.dtype} to {new} of {job.target.dtype}"
     for ranks in sorted(ranks for ranks in devices if rank in ranks):
-        meeting = Meeting(group, rank, ranks, devices[ranks], terms[ranks])
+        handshake = Handshake(group, rank, ranks, devices[ranks], terms[ranks])
         try:
-            meeting.agree(problem)
+            handshake.agree(problem)
         except ValueError as error:
             problem = error  # The later teams must hear of it too.
         else:
-            execute(teams[ranks], meeting, scratch_bytes)
+            execute(teams[ranks], handshake, scratch_bytes)
     if problem is not None:
         raise problem
 
 
-def _job(source: object, target: object, rank: int) -> Job:
+def _job(source: object, target: object, rank: int) -> Task:
     if source is None or target is None:
         absent = "sources" if source is None else "targets"
         raise ValueError(f"{absent} has no such tensor, but targets and sources must have the same keys.")
@@ -150,7 +150,7 @@ def _job(source: object, target: object, rank: int) -> Job:
     if source.shape != target.shape:
         raise ValueError(f"the source has the shape {list(source.shape)}, but the target has {list(target.shape)}.")
     route = _route(source.shape, source.device_mesh, source.placements, target.device_mesh, target.placements, rank)
-    job = Job(route, _local(source), _local(target), fresh=False)
+    job = Task(route, _local(source), _local(target), fresh=False)
     check_local(route, job.source, rank, 0)
     check_local(route, job.target, rank, 1)
     check_dtype(route, source.dtype)

@@ -9,15 +9,15 @@ from torch import Tensor
 from spola.compat.compiler import never_compiled
 from spola.memory import pool
 from spola.sparse.server import Save
-from spola.sparse.table import Sorted, Spec, Tables, sort_by_server
+from spola.sparse.table import IdsByServer, Spec, Tables, sort_by_server
 from spola.sparse.wire import Message, Wire, finish
 from spola.tracing import traced
 
 
-class Update(NamedTuple):
+class RowUpdate(NamedTuple):
     spec: Spec
     lr: float
-    ids: Sorted
+    ids: IdsByServer
     gradients: Tensor
     """Contiguous float32, a row for each distinct id."""
 
@@ -29,7 +29,7 @@ class Client:
         self._unconfirmed = False
 
     @traced("pull")
-    def pull(self, spec: Spec, ids: Tensor) -> tuple[Sorted, Tensor]:
+    def pull(self, spec: Spec, ids: Tensor) -> tuple[IdsByServer, Tensor]:
         """The distinct ids, and their rows."""
         wanted = sort_by_server(ids, self.servers)
         rows, works = pool.empty((len(wanted.ids), spec.dim), torch.float32), []
@@ -40,17 +40,17 @@ class Client:
         return wanted, rows
 
     @traced("push")
-    def push(self, updates: Sequence[Update], at_once: bool) -> None:
-        """Unless `at_once`, every worker calls this, with or without updates, and the servers apply the sum."""
+    def push(self, updates: Sequence[RowUpdate], asynchronous: bool) -> None:
+        """Unless `asynchronous`, every worker calls this, with or without updates, and the servers apply the sum."""
         works = []
         with self._wire.naming_roles():
             for spec, lr, ids, gradients in updates:
                 for server, part, rows in self._shares(ids, gradients):
-                    works += self._wire.send(server, Message("push", spec, part, rows, lr, at_once))
-            for server in () if at_once else self._wire.servers:
+                    works += self._wire.send(server, Message("push", spec, part, rows, lr, asynchronous))
+            for server in () if asynchronous else self._wire.servers:
                 works += self._wire.send(server, Message("step"))
             finish(works)
-        self._unconfirmed |= at_once
+        self._unconfirmed |= asynchronous
 
     def flush(self) -> None:
         """Returns once every worker would see what this one has pushed."""
@@ -72,7 +72,7 @@ class Client:
             finish([work for server in self._wire.servers for work in self._wire.send(server, message)])
             return [self._wire.receive(server)[1].text for server in self._wire.servers]
 
-    def _shares(self, ids: Sorted, rows: Tensor) -> list[tuple[int, Tensor, Tensor]]:
+    def _shares(self, ids: IdsByServer, rows: Tensor) -> list[tuple[int, Tensor, Tensor]]:
         shares = zip(self._wire.servers, ids.ids.split(ids.counts), rows.split(ids.counts), strict=True)
         return [share for share in shares if len(share[1])]
 
@@ -86,11 +86,11 @@ class Local:
     def __init__(self, save: Save) -> None:
         self.tables, self._save = Tables(), save
 
-    def pull(self, spec: Spec, ids: Tensor) -> tuple[Sorted, Tensor]:
+    def pull(self, spec: Spec, ids: Tensor) -> tuple[IdsByServer, Tensor]:
         wanted = sort_by_server(ids, 1)
         return wanted, self.tables.of(spec).pull(wanted.ids)
 
-    def push(self, updates: Sequence[Update], at_once: bool) -> None:
+    def push(self, updates: Sequence[RowUpdate], asynchronous: bool) -> None:
         for spec, lr, ids, gradients in updates:
             self.tables.of(spec).push(ids.ids, gradients, lr)
 

@@ -40,7 +40,7 @@ class Server:
             match message := self._waiting[worker].popleft():
                 case Message("pull", Spec() as spec, ids) if ids is not None:
                     self._wire.send_rows(worker, self._tables.of(spec).pull(ids)).wait()
-                case Message("push", at_once=True):
+                case Message("push", asynchronous=True):
                     self._apply([message])
                 case Message("push"):
                     self._pushes[worker].append(message)

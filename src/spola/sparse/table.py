@@ -44,7 +44,7 @@ class Spec:
         return self.dim * (2 if self.optimizer == "adagrad" else 1)
 
 
-class Sorted(NamedTuple):
+class IdsByServer(NamedTuple):
     ids: Tensor
     """Each id once, grouped by server."""
     counts: list[int]
@@ -53,14 +53,14 @@ class Sorted(NamedTuple):
     """`ids[places]` is what was given."""
 
 
-def sort_by_server(ids: Tensor, servers: int) -> Sorted:
+def sort_by_server(ids: Tensor, servers: int) -> IdsByServer:
     """`ids` is a contiguous int64 vector on the CPU, here and below."""
     distinct, places = pool.empty(ids.shape, torch.int64), pool.empty(ids.shape, torch.int64)
     counts = _core.sort_by_server(ids.data_ptr(), len(ids), servers, distinct.data_ptr(), places.data_ptr())
-    return Sorted(distinct[: sum(counts)], counts, places)
+    return IdsByServer(distinct[: sum(counts)], counts, places)
 
 
-def add_up(parts: Sequence[tuple[Tensor, Tensor]], servers: int = 1) -> tuple[Sorted, Tensor]:
+def add_up(parts: Sequence[tuple[Tensor, Tensor]], servers: int = 1) -> tuple[IdsByServer, Tensor]:
     """Sums the gradients of equal ids, in the order of `parts`."""
     merged = sort_by_server(torch.cat([ids for ids, _ in parts]), servers)
     total = pool.empty((len(merged.ids), parts[0][1].shape[1]), torch.float32).zero_()

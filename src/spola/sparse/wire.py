@@ -19,7 +19,7 @@ from spola.sparse.table import Spec
 
 _HEADER_BYTES = 512
 _HEADER, _BODY = 0, 1  # Tags.
-_GLANCE = timedelta(seconds=0.5)
+_POLL_INTERVAL = timedelta(seconds=0.5)
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Message:
     ids: Tensor | None = None
     gradients: Tensor | None = None
     lr: float = 0.0
-    at_once: bool = False
+    asynchronous: bool = False
     """Whether a push is applied as it arrives, or held until every worker has sent its "step"."""
     text: str = ""
 
@@ -44,7 +44,7 @@ class Wire:
     def send(self, peer: int, message: Message) -> list[Work]:
         text = message.text.encode(errors="surrogateescape")
         count = None if message.ids is None else len(message.ids)
-        fields = [message.kind, message.spec and vars(message.spec), count, message.lr, message.at_once, len(text)]
+        fields = [message.kind, message.spec and vars(message.spec), count, message.lr, message.asynchronous, len(text)]
         works = [self.group.send([_tensor(json.dumps(fields).encode().ljust(_HEADER_BYTES))], peer, _HEADER)]
         parts = message.ids, message.gradients, _tensor(text) if text else None
         return works + [self.send_rows(peer, part) for part in parts if part is not None]
@@ -57,13 +57,13 @@ class Wire:
         )
         while not work.is_completed():
             with contextlib.suppress(PeerError):
-                work.wait(_GLANCE)
+                work.wait(_POLL_INTERVAL)
             if peer is None and not work.is_completed():
                 for fault in filter(None, map(self.group.fault, self.workers)):
                     raise PeerError(f"{fault}, without calling fleet.stop_worker().")
         source = work.source_rank()
-        kind, spec, count, lr, at_once, length = json.loads(header.numpy().tobytes())
-        message = Message(kind, spec and Spec(**spec), lr=lr, at_once=at_once)
+        kind, spec, count, lr, asynchronous, length = json.loads(header.numpy().tobytes())
+        message = Message(kind, spec and Spec(**spec), lr=lr, asynchronous=asynchronous)
         if count is not None:
             message.ids = self._take(source, (count,), torch.int64)
         if kind == "push":

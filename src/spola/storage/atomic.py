@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from spola.storage.entry import Entry
-from spola.storage.writers import WRITER, has_ended, new_writer
+from spola.storage.writers import WRITER, is_abandoned, new_writer
 
 _PARTIAL = re.compile(rf"(?P<name>.+?)(\.(?P<writer>{WRITER}))?\.partial", re.DOTALL)
-_ABANDONED_AFTER = 24 * 3600  # Seconds without a write, for a partial file of another host.
 
 
 def create(entry: Entry, before_commit: Callable[[], object]) -> AbstractContextManager[IO[bytes]]:
@@ -71,8 +70,8 @@ def _remove_abandoned(target: Path, now: float) -> None:
     with suppress(OSError):  # Their writer or another may be quicker, or they may be another user's.
         for name in os.listdir(target.parent):  # noqa: PTH208
             if name.startswith(target.name) and (match := _PARTIAL.fullmatch(name)) and match["name"] == target.name:
-                path, writer = target.with_name(name), match["writer"]
-                if (writer and has_ended(writer)) or now - path.stat().st_mtime > _ABANDONED_AFTER:
+                path = target.with_name(name)
+                if is_abandoned(match["writer"] or "", now - path.stat().st_mtime):
                     path.unlink()
 
 
@@ -81,12 +80,6 @@ def partial_files(folder: Entry) -> Iterator[tuple[str, Entry]]:
     for name in () if folder.is_flat else folder.names():
         if match := _PARTIAL.fullmatch(name):
             yield match["name"], folder / name
-
-
-def final_name(name: str) -> str:
-    """The name that a partial file was to take, or any other name as it is."""
-    match = _PARTIAL.fullmatch(name)
-    return match["name"] if match else name
 
 
 def abort_uploads(folder: Entry, is_wanted: Callable[[str], object]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 import socket
 from pathlib import Path
@@ -38,6 +39,11 @@ def has_ended(writer: str) -> bool:
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return is_exiting or started != int(start)
+
+
+def is_abandoned(writer: str, silent_seconds: float) -> bool:
+    """Whether a writer has died on this host, or has written nothing for a day on any."""
+    return silent_seconds > 24 * 3600 or bool(re.fullmatch(WRITER, writer) and has_ended(writer))
 
 
 def _host() -> str:

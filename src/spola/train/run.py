@@ -12,8 +12,9 @@ import transformers
 from spola.arguments import flag
 from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
-from spola.data.cache.entries import READING_VERSION
+from spola.data.cache.files import READING_VERSION
 from spola.group.team import team_of
+from spola.interrupts import handling_stop_signals
 from spola.parallel.recipe import Recipe
 from spola.terminal import say
 from spola.train.data.inputs import has_other_data, read_inputs, refuse_changes
@@ -25,7 +26,6 @@ from spola.train.model.build import Blueprint, build_mesh, model_config
 from spola.train.model.vocabulary import name_special_tokens, tokens_to_add
 from spola.train.output import Output
 from spola.train.settings import DEMO_STEPS, PATHS, Settings
-from spola.train.signals import any_signal, catching_signals, count_signals
 from spola.train.step.evaluate import evaluate, require_examples_apart, write_sample
 from spola.train.step.trainer import Trainer
 from spola.train.watchdog import Watchdog
@@ -174,14 +174,15 @@ class _Run:
         opening: dict[str, Any] = {"resumed_from": first} if first else {}
         if self.inputs.held_out and not first:  # There is nothing to save yet, so a signal ends this at once.
             opening["initial_eval_loss"] = evaluate(trainer, self.inputs.held_out)["eval_loss"]
-        with catching_signals() as caught, show_progress(first, steps, visible=self.rank == 0) as show:
+        caught: set[int] = set()
+        with handling_stop_signals(caught.add), show_progress(first, steps, visible=self.rank == 0) as show:
             self.exchange_log.drop_waits()
             started = time.perf_counter()
             for draw in self.stream.draws(epochs):
                 record = self._take_step(draw, steps, started, caught) | opening
                 if self.inputs.held_out and (self.step == steps or _divides(settings.eval_every, self.step)):
                     record |= self._evaluate(self.inputs.held_out)
-                    self.stop_signal = any_signal(self.mesh.sum_all(count_signals(caught, self.mesh.device)))
+                    self.stop_signal = trainer.agree_on_signal(caught)
                 opening, started = {}, time.perf_counter()
                 if self.stop_signal:
                     last = self.step

@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
-from spola.backend.work import Couriers, Work
+from spola.backend.work import CallbackThreads, Work
 
 Job = Callable[[], None]
 
 
-class Line:
+class CallQueue:
     """A blocking call runs on its caller's thread. Others wait in line for a thread of their own, or for a waiter."""
 
-    def __init__(self, couriers: Couriers, awaited: Callable[[], AbstractContextManager[object]]) -> None:
-        self._couriers, self.awaited = couriers, awaited
+    def __init__(self, callbacks: CallbackThreads, awaited: Callable[[], AbstractContextManager[object]]) -> None:
+        self._callbacks, self.awaited = callbacks, awaited
         self._turn = threading.Lock()
         self.waiting: deque[tuple[Job, _Queued]] = deque()
         """The calls in line, the one that runs included."""
@@ -32,7 +32,7 @@ class Line:
             job()
 
     def submit(self, job: Job, what: str, results: Sequence[Tensor]) -> Work:
-        work = _Queued(what, results, self._couriers, self)
+        work = _Queued(what, results, self._callbacks, self)
         self.waiting.append((job, work))
         if self._closed:
             self.help(work)
@@ -79,9 +79,9 @@ class Line:
 
 
 class _Queued(Work):
-    def __init__(self, what: str, results: Sequence[Tensor], couriers: Couriers, line: Line) -> None:
-        super().__init__(what, results, couriers)
-        self._line, self._finished = line, threading.Event()
+    def __init__(self, what: str, results: Sequence[Tensor], callbacks: CallbackThreads, calls: CallQueue) -> None:
+        super().__init__(what, results, callbacks)
+        self._queue, self._finished = calls, threading.Event()
 
     def finish(self, error: BaseException | None = None) -> None:
         super().finish(error)
@@ -89,6 +89,6 @@ class _Queued(Work):
 
     def _advance(self, timeout: float | None) -> None:
         if timeout is None:
-            self._line.help(self)
-        with self._line.awaited() if timeout is None else nullcontext():
+            self._queue.help(self)
+        with self._queue.awaited() if timeout is None else nullcontext():
             self._finished.wait(timeout)

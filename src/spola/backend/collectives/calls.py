@@ -11,9 +11,9 @@ from torch import Tensor
 from spola import _core
 from spola.backend.collectives.call_queue import Job
 from spola.backend.collectives.engine import NOTHING, Engine, Reduction, reduction_for
-from spola.backend.collectives.staging import Staging, check_memory
+from spola.backend.collectives.staging import Staging
 from spola.group.team import Team, digest
-from spola.memory.tensors import NAMES, Span, describe
+from spola.memory.tensors import NAMES, Span, check_memory, describe
 
 
 def _sized(tensor: Tensor) -> str:
@@ -47,7 +47,7 @@ def exchanging(tensor: Tensor) -> str:
 
 
 def terms(name: str, tensor: Tensor, op: int) -> tuple[str, _core.Reduction | None] | None:
-    """For the core's shortcut: a call's text and its reduction. None if it is refused, which the long way tells all."""
+    """For the fast path: a call's text and its reduction. None if it is refused, which the long way tells all."""
     if name in ("all_gather", "all_to_all"):
         return gathering(tensor) if name == "all_gather" else exchanging(tensor), None
     try:
@@ -202,8 +202,8 @@ class Collectives:
         if len(parts) != self._size:
             raise ValueError(f"{name} has {len(parts)} tensors, but it needs one for each of the {self._size} ranks")
         like = parts[0] if like is None else like
-        for part in [*(p for p in parts if p.dtype != like.dtype), *(p for p in same if p.numel() != like.numel())]:
-            raise ValueError(f"{name} holds {describe(part)} where {describe(like)} is to go")
+        if odd := [*(p for p in parts if p.dtype != like.dtype), *(p for p in same if p.numel() != like.numel())]:
+            raise ValueError(f"{name} holds {describe(odd[0])} where {describe(like)} is to go")
 
     def _check_whole(self, name: str, whole: Tensor, part: Tensor) -> None:
         if whole.dtype != part.dtype or whole.numel() != part.numel() * self._size:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from spola import _core
-from spola.backend.collectives.engine import NOTHING, HostEngine, Reduction
+from spola.backend.collectives.engine import NOTHING, Engine, Reduction
 from spola.backend.p2p.mailbox import Mailbox
-from spola.backend.p2p.matching import COLLECTIVE, Post
+from spola.backend.p2p.matching import COLLECTIVE, Request
 from spola.group.errors import MismatchError, PeerError
 from spola.group.hosts import Hosts
 from spola.group.team import Team, check_same, read_note, write_note
@@ -27,10 +27,10 @@ from spola.memory import pool
 from spola.memory.tensors import TYPES, Span, bytes_at, span
 
 _COMPLAINT = "!"
-_MEETING = "a collective call"  # The host's ranks must not be told of a difference before the other hosts know.
+_HANDSHAKE = "a collective call"  # The host's ranks must not be told of a difference before the other hosts know.
 _SEGMENT = 32 << 20  # A reduction goes in segments of this many bytes, which bounds its scratch memory.
 _LEAST_PART = 256 << 10  # An all_reduce is not cut finer, since each part costs a message a host.
-_GLANCE = timedelta(seconds=0.5)
+_POLL_INTERVAL = timedelta(seconds=0.5)
 _GRACE = 1.0  # A rank that waits for another that waits too allows this much longer, to hear whom that one blames.
 
 
@@ -42,12 +42,12 @@ def _piece(part: Span, start: int, length: int) -> Span:
     return part[0] + start, max(0, min(length, part[1] - start))
 
 
-class ClusterEngine:
+class ClusterEngine(Engine):
     def __init__(self, team: Team, hosts: Hosts, mailbox: Mailbox) -> None:
         self.timeout, self._rank, self._names, self._mailbox = team.timeout(), team.rank, team.names, mailbox
         self._members, self._here, self._position = hosts.members, hosts.here, hosts.here.index(team.rank)
         self._host_of = {rank: host for host in hosts.members for rank in host}
-        self._connection, self._host = hosts.connection, HostEngine(hosts.connection, team.timeout())
+        self._connection, self._host = hosts.connection, Engine(hosts.connection, team.timeout())
         self._calls, self._last_call = 0, "none"
         self._running = "", 0
 
@@ -57,7 +57,7 @@ class ClusterEngine:
 
     def refuse(self, complaint: str) -> NoReturn:
         with self._agreed(_COMPLAINT + complaint):
-            raise AssertionError("a meeting with a complaint raises")
+            raise AssertionError("a handshake with a complaint raises")
 
     def barrier(self, call: str) -> None:
         with self._agreed(call):
@@ -97,19 +97,19 @@ class ClusterEngine:
                         f"which called it with room for {expected}."
                     )
             far = [peer for peer in ranks if peer not in self._here]
-            posts = [self._receive(outputs[peer], peer) for peer in far if outputs[peer][1]]
-            posts += [self._send(inputs[peer], peer) for peer in far if inputs[peer][1]]
+            requests = [self._receive(outputs[peer], peer) for peer in far if outputs[peer][1]]
+            requests += [self._send(inputs[peer], peer) for peer in far if inputs[peer][1]]
             self._host.all_to_all(call, [inputs[p] for p in self._here], [outputs[p] for p in self._here])
-            self._finish(posts, self.timeout)
+            self._finish(requests, self.timeout)
 
     def _all_gather(self, call: str, data: Span, outputs: Sequence[Span]) -> None:
-        posts = [
+        requests = [
             self._send(data, self._agent(host, self._rank)) for host in self._members if host != self._here and data[1]
         ]
         turns = self._turns(outputs)
         mine = [turn[self._position] for turn in turns]
-        posts += [self._receive(outputs[p], p) for p in mine if p is not None and p not in self._here]
-        self._finish(posts, self.timeout)
+        requests += [self._receive(outputs[p], p) for p in mine if p is not None and p not in self._here]
+        self._finish(requests, self.timeout)
         for turn in turns:
             parts = [NOTHING if peer is None else outputs[peer] for peer in turn]
             self._host.all_gather(call, parts[self._position], parts)
@@ -127,14 +127,14 @@ class ClusterEngine:
         nbytes = output[1] // dtype.itemsize * wide.itemsize
         totals = {host[0]: _scratch(nbytes) for host in self._members}
         far = [host for host in self._members if host != self._here and nbytes]
-        posts = [self._mailbox.receive(totals[h[0]], self._agent(h, self._rank), 0, COLLECTIVE) for h in far]
+        requests = [self._mailbox.receive(totals[h[0]], self._agent(h, self._rank), 0, COLLECTIVE) for h in far]
         for turn in self._turns(inputs):
             parts, owner = [widened(NOTHING if p is None else inputs[p]) for p in turn], turn[self._position]
             total = totals[self._here[0]] if owner == self._rank else _scratch(parts[self._position].nbytes)
             self._host.reduce_scatter(call, partial, [span(part) for part in parts], span(total))
             if owner is not None and owner != self._rank:
-                posts.append(self._mailbox.send(total, owner, 0, COLLECTIVE))
-        self._finish(posts, self.timeout)
+                requests.append(self._mailbox.send(total, owner, 0, COLLECTIVE))
+        self._finish(requests, self.timeout)
         if nbytes:
             result = totals[0].view(wide)
             partial.kernel.run(span(result), [total.data_ptr() for total in totals.values()])
@@ -187,35 +187,37 @@ class ClusterEngine:
         everyone[starts[self._rank] : starts[self._rank] + length] = data
         parts = [(address + starts[rank], length) for rank in self._here]
         self._host.timeout = self.timeout
-        self._host.all_gather(_MEETING, parts[self._position], parts)
+        self._host.all_gather(_HANDSHAKE, parts[self._position], parts)
         self._host.timeout = self.timeout + 2 * _GRACE
         if self._position == 0:
             blocks = {host[0]: (address + starts[host[0]], length * len(host)) for host in self._members}
             ours = blocks.pop(self._rank)
-            posts = [self._receive(block, first) for first, block in blocks.items()]
+            requests = [self._receive(block, first) for first, block in blocks.items()]
             try:
-                self._finish(posts + [self._send(ours, first) for first in blocks], self.timeout + _GRACE)
+                self._finish(requests + [self._send(ours, first) for first in blocks], self.timeout + _GRACE)
             except BaseException as error:
                 self._mailbox.close(str(error) or "it was interrupted")  # While `everyone` is still there.
                 raise
         whole = [(address, len(everyone)), *[NOTHING] * (len(self._here) - 1)]
-        self._host.all_gather(_MEETING, whole[self._position], whole)
+        self._host.all_gather(_HANDSHAKE, whole[self._position], whole)
         return [bytes(everyone[starts[rank] : starts[rank] + length]) for rank in range(len(order))]
 
-    def _send(self, data: Span, peer: int) -> Post:
+    def _send(self, data: Span, peer: int) -> Request:
         return self._mailbox.send(bytes_at(data), peer, 0, COLLECTIVE)
 
-    def _receive(self, room: Span, peer: int) -> Post:
+    def _receive(self, room: Span, peer: int) -> Request:
         return self._mailbox.receive(bytes_at(room), peer, 0, COLLECTIVE)
 
-    def _finish(self, posts: list[Post], timeout: float) -> None:
+    def _finish(self, requests: list[Request], timeout: float) -> None:
         """A peer may be held up by another rank of its host, so a fault of any of them ends the wait for it."""
         deadline, fault = time.monotonic() + timeout, ""
-        while posts := [post for post in posts if not post.is_success()]:
-            for post in posts:
-                if post.is_completed():
-                    post.wait()
-            late = sorted({rank for post in posts if post.peer is not None for rank in self._host_of[post.peer]})
+        while requests := [request for request in requests if not request.is_success()]:
+            for request in requests:
+                if request.is_completed():
+                    request.wait()
+            late = sorted(
+                {rank for request in requests if request.peer is not None for rank in self._host_of[request.peer]}
+            )
             if fault:  # Seen a glance ago, so not just a rank that finished this call and ended.
                 raise PeerError(fault)
             if time.monotonic() > deadline:
@@ -223,6 +225,6 @@ class ClusterEngine:
                 raise PeerError(f"Rank {self._names[self._rank]} timed out after {timeout:g} s; {names} is late")
             fault = next(filter(None, map(self._mailbox.fault, late)), "")
             with contextlib.suppress(PeerError):
-                posts[0].wait(_GLANCE)
-            if posts[0].is_success():
+                requests[0].wait(_POLL_INTERVAL)
+            if requests[0].is_success():
                 fault = ""

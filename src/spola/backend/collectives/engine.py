@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -43,33 +43,17 @@ def reduction_for(dtype: torch.dtype, op: int) -> Reduction:
     return Reduction(name, element, native, _core.Reduction(TYPES[element], native))
 
 
-class Engine(Protocol):
-    """Every method is collective. `call` is the text on which the ranks must agree. Sequences have a part a rank."""
+class Engine:
+    """Within one host: see csrc/collectives/. `ClusterEngine` does the same across hosts.
 
-    timeout: float
-    """For the next call."""
-
-    def refuse(self, complaint: str) -> NoReturn:
-        """In place of any call: every rank raises `ValueError(complaint)`."""
-
-    def barrier(self, call: str) -> None: ...
-
-    def all_reduce(self, call: str, reduction: Reduction, data: Span) -> None: ...
-
-    def reduce_scatter(self, call: str, reduction: Reduction, inputs: Sequence[Span], output: Span) -> None: ...
-
-    def all_gather(self, call: str, data: Span, outputs: Sequence[Span]) -> None: ...
-
-    def all_to_all(self, call: str, inputs: Sequence[Span], outputs: Sequence[Span]) -> None: ...
-
-
-class HostEngine:
-    """See csrc/collectives/collectives.hpp."""
+    Every method is collective. `call` is the text on which the ranks must agree, and sequences have a part a rank.
+    """
 
     def __init__(self, connection: _core.Connection, timeout: float) -> None:
         self._connection, self.timeout = connection, timeout
 
     def refuse(self, complaint: str) -> NoReturn:
+        """In place of any call: every rank raises `ValueError(complaint)`."""
         _core.refuse(self._connection, self.timeout, complaint)
 
     def barrier(self, call: str) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spola.memory import pool
-from spola.memory.tensors import Span, alias, hold, is_dense, memory_problem, overwrite, span
+from spola.memory.tensors import Span, alias, check_memory, hold, is_dense, overwrite, span
 
 
 class Ranges:
@@ -40,11 +40,6 @@ def check_usable(tensor: Tensor, written: bool) -> None:
     if hasattr(tensor, "to_local"):
         raise ValueError("a collective takes plain tensors, but got a DTensor; pass its to_local()")
     check_memory(tensor, written)
-
-
-def check_memory(tensor: Tensor, written: bool) -> None:
-    if problem := memory_problem(tensor, written):
-        raise ValueError(f"a tensor {problem}")
 
 
 class Staging:

@@ -8,9 +8,9 @@ from functools import partial
 
 from torch import Tensor
 
-from spola.backend.p2p.matching import USER, Envelope, Post, Sorter
+from spola.backend.p2p.matching import USER, Envelope, Matcher, Request
 from spola.backend.p2p.pipe import Pipe
-from spola.backend.work import Couriers
+from spola.backend.work import CallbackThreads
 from spola.group.errors import PeerError
 from spola.group.hosts import Hosts
 from spola.group.links import Links, Words
@@ -19,19 +19,19 @@ from spola.group.team import Team
 CLOSED = "it closed the group"
 """The reason of a rank that leaves in good order."""
 
-_GLANCE = 0.05  # Seconds between looks for peers that are gone.
+_POLL_INTERVAL = 0.05  # Seconds between looks for peers that are gone.
 
 
 class Mailbox:
     """A thread that waits for a message moves the pipes itself. While none does, a thread of the mailbox's own does."""
 
-    def __init__(self, team: Team, hosts: Hosts, couriers: Couriers) -> None:
-        self.timeout, self._rank, self._names, self._couriers = team.timeout(), team.rank, team.names, couriers
-        self._connection, self._sorter = hosts.connection, Sorter(list(team.names))
-        self._pipes = {peer: Pipe(hosts.connection, at, peer, self._sorter) for at, peer in enumerate(hosts.here)}
+    def __init__(self, team: Team, hosts: Hosts, callbacks: CallbackThreads) -> None:
+        self.timeout, self._rank, self._names, self._callbacks = team.timeout(), team.rank, team.names, callbacks
+        self._connection, self._matcher = hosts.connection, Matcher(list(team.names))
+        self._pipes = {peer: Pipe(hosts.connection, at, peer, self._matcher) for at, peer in enumerate(hosts.here)}
         self._lock = threading.RLock()
-        self._open: dict[Post, None] = {}
-        """A post takes itself out when it finishes, on any thread, so loops go over a copy."""
+        self._open: dict[Request, None] = {}
+        """A request takes itself out when it finishes, on any thread, so loops go over a copy."""
         self._waiters = 0
         self._wanted = threading.Event()
         self._thread: threading.Thread | None = None
@@ -39,9 +39,9 @@ class Mailbox:
         far = [peer for peer in range(team.size) if peer not in self._pipes]
         self._links = Links(team, far, self._arrive, hosts.connection.poke) if far else None
 
-    def send(self, tensor: Tensor, peer: int, tag: int, space: int = USER) -> Post:
+    def send(self, tensor: Tensor, peer: int, tag: int, space: int = USER) -> Request:
         with self._lock:
-            send = self._post("send", peer, space, tag, tensor)
+            send = self._request("send", peer, space, tag, tensor)
             if fault := self.fault(peer):  # A short message would fit in the ring, and be lost without a word.
                 send.finish(PeerError(fault))
             elif peer in self._pipes:
@@ -54,10 +54,10 @@ class Mailbox:
                 )
             return self._watch(send)
 
-    def receive(self, tensor: Tensor, peer: int | None, tag: int, space: int = USER) -> Post:
+    def receive(self, tensor: Tensor, peer: int | None, tag: int, space: int = USER) -> Request:
         with self._lock:
-            receive = self._post("recv", peer, space, tag, tensor)
-            self._sorter.expect(receive)
+            receive = self._request("recv", peer, space, tag, tensor)
+            self._matcher.expect(receive)
             return self._watch(receive)
 
     def fault(self, peer: int) -> str:
@@ -78,46 +78,47 @@ class Mailbox:
             self._thread.join(1)
         self._fail_all()
 
-    def _post(self, what: str, peer: int | None, space: int, tag: int, tensor: Tensor) -> Post:
+    def _request(self, what: str, peer: int | None, space: int, tag: int, tensor: Tensor) -> Request:
         if peer is not None and not 0 <= peer < len(self._names):
             raise ValueError(f"The peer of {what} is {peer}, but the group's ranks are 0 to {len(self._names) - 1}.")
         if not -(2**63) <= tag < 2**63:
             raise ValueError(f"The tag is {tag}, but it must fit in 64 bits.")
         self._connection.check_present()
-        return Post(what, peer, space, tag, tensor, self._couriers, self._wait, self._open)
+        return Request(what, peer, space, tag, tensor, self._callbacks, self._wait, self._open)
 
-    def _watch(self, post: Post) -> Post:
-        if not post.is_completed() and post.envelope.space == USER:  # A collective always waits for its own messages.
-            post.stage.hold()
+    def _watch(self, request: Request) -> Request:
+        # A collective always waits for its own messages.
+        if not request.is_completed() and request.envelope.space == USER:
+            request.stage.hold()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="spola messages", daemon=True)
                 self._thread.start()
             self._wanted.set()
-        return post
+        return request
 
-    def _sent(self, send: Post) -> None:
+    def _sent(self, send: Request) -> None:
         with self._lock:
             send.finish()
         self._connection.poke()
 
     def _arrive(self, peer: int, words: Words, nbytes: int, take: Callable[[int], None]) -> None:
         with self._lock:
-            letter = self._sorter.begin(peer, Envelope(*words, nbytes))
-        take(letter.address)
+            message = self._matcher.begin(peer, Envelope(*words, nbytes))
+        take(message.address)
         with self._lock:
-            self._sorter.land(letter)
+            self._matcher.land(message)
         self._connection.poke()
 
-    def _wait(self, post: Post, timeout: float | None) -> None:
+    def _wait(self, request: Request, timeout: float | None) -> None:
         with self._lock:
             self._waiters += 1
         try:
-            self._drive(post.is_completed, self.timeout if timeout is None else timeout)
+            self._drive(request.is_completed, self.timeout if timeout is None else timeout)
         finally:
             with self._lock:
                 self._waiters -= 1
         if timeout is None:
-            self._time_out(post)
+            self._time_out(request)
 
     def _serve(self) -> None:
         while self._wanted.wait() and not self._closed:
@@ -129,12 +130,12 @@ class Mailbox:
                     self._wanted.clear()
 
     def _drive(self, enough: Callable[[], bool], timeout: float) -> None:
-        deadline, next_look = time.monotonic() + timeout, time.monotonic() + _GLANCE
+        deadline, next_look = time.monotonic() + timeout, time.monotonic() + _POLL_INTERVAL
         while not self._closed:
             seen = self._connection.events()
             self._move()
             if (now := time.monotonic()) >= min(next_look, deadline):
-                next_look = now + _GLANCE
+                next_look = now + _POLL_INTERVAL
                 self._fail_hopeless()
             if enough() or now >= deadline:
                 return
@@ -156,15 +157,15 @@ class Mailbox:
     def _fail_hopeless(self) -> None:
         with self._lock:
             others = [peer for peer in range(len(self._names)) if peer != self._rank]
-            peers = {post.peer for post in list(self._open)}
+            peers = {request.peer for request in list(self._open)}
             faults = {peer: self._hopeless([peer] if peer is not None else others) for peer in peers}
             own = self.fault(self._rank)
             self._move()  # What a peer sent before it went still counts.
-            for post in list(self._open):
-                if fault := faults.get(post.peer) or own:
-                    self._fail(post, fault)
-                elif post.future_since and time.monotonic() > post.future_since + self.timeout:
-                    self._time_out(post)
+            for request in list(self._open):
+                if fault := faults.get(request.peer) or own:
+                    self._fail(request, fault)
+                elif request.future_since and time.monotonic() > request.future_since + self.timeout:
+                    self._time_out(request)
 
     def _hopeless(self, sources: Sequence[int]) -> str:
         """Why not to wait for a message from one of `sources`: one has failed, or all have left."""
@@ -172,20 +173,22 @@ class Mailbox:
         failed = [fault for fault in faults if fault and not fault.endswith(CLOSED)]
         return failed[0] if failed else faults[0] if faults and all(faults) else ""
 
-    def _time_out(self, post: Post) -> None:
-        if post.is_completed():
+    def _time_out(self, request: Request) -> None:
+        if request.is_completed():
             return
-        late = "no rank has sent it" if post.peer is None else f"rank {self._names[post.peer]} is late"
-        if post.peer in self._pipes:
-            late += f" ({self._connection.last_call(self._pipes[post.peer].position)})"
+        late = "no rank has sent it" if request.peer is None else f"rank {self._names[request.peer]} is late"
+        if request.peer in self._pipes:
+            late += f" ({self._connection.last_call(self._pipes[request.peer].position)})"
         with self._lock:
-            self._fail(post, f"Rank {self._names[self._rank]} timed out after {self.timeout:g} s in {post}; {late}")
+            self._fail(
+                request, f"Rank {self._names[self._rank]} timed out after {self.timeout:g} s in {request}; {late}"
+            )
 
     def _fail_all(self) -> None:
         with self._lock:
-            for post in list(self._open):
-                self._fail(post, self.fault(self._rank))
+            for request in list(self._open):
+                self._fail(request, self.fault(self._rank))
 
-    def _fail(self, post: Post, message: str) -> None:
-        self._sorter.withdraw(post)
-        post.finish(PeerError(message))
+    def _fail(self, request: Request, message: str) -> None:
+        self._matcher.withdraw(request)
+        request.finish(PeerError(message))

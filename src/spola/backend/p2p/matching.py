@@ -11,7 +11,7 @@ import torch
 
 from spola import _core
 from spola.backend.collectives.staging import Staging
-from spola.backend.work import Couriers, Work
+from spola.backend.work import CallbackThreads, Work
 from spola.compat.compiler import never_compiled
 from spola.group.errors import MismatchError
 from spola.memory import pool
@@ -38,7 +38,7 @@ class Envelope(NamedTuple):
 
 
 @never_compiled
-class Post(Work):
+class Request(Work):
     """A send or a receive. `peer` is None while a receive takes any source."""
 
     def __init__(
@@ -48,11 +48,11 @@ class Post(Work):
         space: int,
         tag: int,
         tensor: torch.Tensor,
-        couriers: Couriers,
-        advance: Callable[["Post", float | None], None],
-        unfinished: dict["Post", None],
+        callbacks: CallbackThreads,
+        advance: Callable[["Request", float | None], None],
+        unfinished: dict["Request", None],
     ) -> None:
-        super().__init__(what, [tensor], couriers)
+        super().__init__(what, [tensor], callbacks)
         self.stage, sends = Staging(), what == "send"
         self.address, nbytes = self.stage(tensor, read=sends, write=not sends)
         self.stage.fill()
@@ -66,7 +66,7 @@ class Post(Work):
         return f"{self._what}({self.envelope})"
 
     def finish(self, error: BaseException | None = None) -> None:
-        """A post that fails midway keeps its hold on the tensor's memory, which the rest of its bytes still use."""
+        """A request that fails midway keeps its hold on the tensor's memory, which the rest of its bytes still use."""
         if error is None:
             self.stage.release()
         super().finish(error)
@@ -88,12 +88,12 @@ class Post(Work):
 
 
 @dataclass(eq=False)
-class Letter:
+class Message:
     """A message on its way in. If no fitting receive was posted when it began to arrive, it lands in `spare`."""
 
     peer: int
     envelope: Envelope
-    receive: Post | None = None
+    receive: Request | None = None
     spare: torch.Tensor | None = None
     landed: bool = False
 
@@ -105,54 +105,54 @@ class Letter:
         return self.receive.address
 
 
-class Sorter:
-    """Pairs letters with receives by source and tag, each in order. The caller holds a lock."""
+class Matcher:
+    """Pairs messages with receives by source and tag, each in order. The caller holds a lock."""
 
     def __init__(self, names: list[int]) -> None:
         self._names = names
         self.awaited: Counter[int | None] = Counter()
-        """How many receives without a letter name each source."""
-        self._receives: dict[_Key, list[Post]] = {}
-        self._letters: dict[_Key, list[Letter]] = {}
+        """How many receives without a message name each source."""
+        self._receives: dict[_Key, list[Request]] = {}
+        self._messages: dict[_Key, list[Message]] = {}
 
-    def expect(self, receive: Post) -> None:
-        letter = _take(self._letters, receive.envelope, lambda letter: receive.peer in (None, letter.peer))
-        if letter is None:
+    def expect(self, receive: Request) -> None:
+        message = _take(self._messages, receive.envelope, lambda message: receive.peer in (None, message.peer))
+        if message is None:
             self.awaited[receive.peer] += 1
             return self._receives.setdefault(receive.envelope[:2], []).append(receive)
-        letter.receive, receive.peer = receive, letter.peer
-        if letter.landed:
-            self.land(letter)
+        message.receive, receive.peer = receive, message.peer
+        if message.landed:
+            self.land(message)
 
-    def withdraw(self, receive: Post) -> None:
+    def withdraw(self, receive: Request) -> None:
         if _take(self._receives, receive.envelope, lambda other: other is receive):
             self.awaited[receive.peer] -= 1
             receive.stage.release()
 
-    def begin(self, peer: int, envelope: Envelope) -> Letter:
-        letter = Letter(peer, envelope, _take(self._receives, envelope, lambda receive: receive.peer in (None, peer)))
-        if letter.receive is None:
-            self._letters.setdefault(envelope[:2], []).append(letter)
+    def begin(self, peer: int, envelope: Envelope) -> Message:
+        message = Message(peer, envelope, _take(self._receives, envelope, lambda receive: receive.peer in (None, peer)))
+        if message.receive is None:
+            self._messages.setdefault(envelope[:2], []).append(message)
         else:
-            self.awaited[letter.receive.peer] -= 1
-            letter.receive.peer = peer
-        if letter.receive is None or letter.receive.envelope != envelope:
-            letter.spare = pool.empty((envelope.nbytes,), torch.uint8)
-        return letter
+            self.awaited[message.receive.peer] -= 1
+            message.receive.peer = peer
+        if message.receive is None or message.receive.envelope != envelope:
+            message.spare = pool.empty((envelope.nbytes,), torch.uint8)
+        return message
 
-    def land(self, letter: Letter) -> None:
-        letter.landed = True
-        if (receive := letter.receive) is not None:
-            error = None if receive.is_completed() else self._deliver(letter, receive)
+    def land(self, message: Message) -> None:
+        message.landed = True
+        if (receive := message.receive) is not None:
+            error = None if receive.is_completed() else self._deliver(message, receive)
             receive.stage.release()
             receive.finish(error)
 
-    def _deliver(self, letter: Letter, receive: Post) -> Exception | None:
-        if receive.envelope != letter.envelope:
-            sent = f"rank {self._names[letter.peer]} called send({letter.envelope})"
+    def _deliver(self, message: Message, receive: Request) -> Exception | None:
+        if receive.envelope != message.envelope:
+            sent = f"rank {self._names[message.peer]} called send({message.envelope})"
             return MismatchError(f"This rank called {receive}, but {sent}.")
         try:
-            _core.copy(receive.address, letter.address, letter.envelope.nbytes)
+            _core.copy(receive.address, message.address, message.envelope.nbytes)
             receive.stage.deliver()
         except Exception as error:  # Such as from a tensor subclass's own code.
             return error

@@ -4,7 +4,7 @@ import ctypes
 from collections import deque
 
 from spola import _core
-from spola.backend.p2p.matching import Envelope, Letter, Post, Sorter
+from spola.backend.p2p.matching import Envelope, Matcher, Message, Request
 
 _Header = ctypes.c_int64 * 4
 _HEADER_BYTES = ctypes.sizeof(_Header)
@@ -13,12 +13,12 @@ _HEADER_BYTES = ctypes.sizeof(_Header)
 class Pipe:
     """Each message is a header and its bytes. No method waits, and the caller holds a lock."""
 
-    def __init__(self, connection: _core.Connection, position: int, peer: int, sorter: Sorter) -> None:
-        self._connection, self.position, self._peer, self._sorter = connection, position, peer, sorter
-        self.sends: deque[Post] = deque()
+    def __init__(self, connection: _core.Connection, position: int, peer: int, matcher: Matcher) -> None:
+        self._connection, self.position, self._peer, self._matcher = connection, position, peer, matcher
+        self.sends: deque[Request] = deque()
         self._pushed = 0
         self._header = _Header()
-        self._letter: Letter | None = None
+        self._message: Message | None = None
         self._pulled = 0
 
     def push(self) -> None:
@@ -38,22 +38,22 @@ class Pipe:
             self.sends.popleft().finish()
 
     def pull(self) -> None:
-        while self._letter is not None or self._wanted():
-            if self._letter is None:
+        while self._message is not None or self._wanted():
+            if self._message is None:
                 if not self._pull(ctypes.addressof(self._header), _HEADER_BYTES):
                     return
-                self._letter = self._sorter.begin(self._peer, Envelope(*self._header))
-            if not self._pull(self._letter.address, self._letter.envelope.nbytes):
+                self._message = self._matcher.begin(self._peer, Envelope(*self._header))
+            if not self._pull(self._message.address, self._message.envelope.nbytes):
                 return
-            letter, self._letter = self._letter, None
-            self._sorter.land(letter)
+            message, self._message = self._message, None
+            self._matcher.land(message)
 
     def _wanted(self) -> bool:
         """A message stays in the ring, holding its sender back, until a receive may be behind it.
 
         Or until this rank is held back itself: two ranks that both send first must not wait for each other.
         """
-        return bool(self.sends or self._sorter.awaited.get(self._peer) or self._sorter.awaited.get(None))
+        return bool(self.sends or self._matcher.awaited.get(self._peer) or self._matcher.awaited.get(None))
 
     def _push(self, address: int, nbytes: int, done: int) -> int:
         return self._connection.push(self.position, (address + done, nbytes - done))

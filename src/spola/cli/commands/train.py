@@ -59,7 +59,7 @@ def _dry_run(settings: Settings, recipe: Recipe) -> None:
 
 
 def _preview(settings: Settings, count: int) -> None:
-    from spola.train.data.summary import preview
+    from spola.train.data.describe import preview
 
     if not 1 <= count <= limits.COUNT:
         sys.exit(f"--preview is {count}, but it must be a number of at least 1 and at most {limits.COUNT:,}.")

@@ -8,12 +8,14 @@ from typing import IO
 
 import numpy as np
 
-from spola.data.cache.entries import CachedFile, Facts
+from spola.data.cache.files import CachedFile, Facts
 
 INDEX = np.dtype([("start", "<i8"), ("length", "<i8"), ("first_label", "<i8")])
 NUMBER = np.dtype("<i8")
 
-_WINDOW = 8192  # Examples that are packed together. More would fill the samples no better, and memory stays flat.
+_EXAMPLES_AT_ONCE = (
+    8192  # Examples that are packed together. More would fill the samples no better, and memory stays flat.
+)
 
 
 def pack_lengths(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -36,21 +38,21 @@ def plan_samples(index: CachedFile, seq_len: int, pack: bool, files: Sequence[IO
     counts: Counter[str] = Counter()
     by_length: Counter[int] = Counter()
     ends.write(bytes(NUMBER.itemsize))
-    for first in range(0, index.size // INDEX.itemsize, _WINDOW):
-        window = index.read(INDEX, first, _WINDOW)
-        lengths = np.minimum(window["length"], seq_len)
-        kept = np.flatnonzero(window["first_label"] < lengths)
+    for first in range(0, index.size // INDEX.itemsize, _EXAMPLES_AT_ONCE):
+        batch = index.read(INDEX, first, _EXAMPLES_AT_ONCE)
+        lengths = np.minimum(batch["length"], seq_len)
+        kept = np.flatnonzero(batch["first_label"] < lengths)
         groups = pack_lengths(lengths[kept].tolist(), seq_len) if pack else [[place] for place in range(len(kept))]
         examples = kept[[place for group in groups for place in group]]
         members.write((examples + first).astype(NUMBER).data)
         ends.write((np.cumsum([len(group) for group in groups]) + counts["num_examples"]).astype(NUMBER).data)
-        by_length.update(window["length"].tolist())
+        by_length.update(batch["length"].tolist())
         counts.update(
             num_samples=len(groups),
             num_examples=len(kept),
             num_tokens=int(lengths[kept].sum()),
-            truncated=int((window["length"][kept] > seq_len).sum()),
-            left_out=len(window) - len(kept),
+            truncated=int((batch["length"][kept] > seq_len).sum()),
+            left_out=len(batch) - len(kept),
         )
     return {**counts, "fitting_length": _fitting_length(by_length, seq_len)}
 

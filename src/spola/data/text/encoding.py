@@ -13,7 +13,7 @@ from spola.arguments import argument
 from spola.data.chat import Example
 from spola.data.formats.records import Completion
 from spola.data.text.affixes import common_prefix
-from spola.data.text.long_texts import WINDOW, encode_long, tokens_before
+from spola.data.text.long_texts import CHUNK, encode_long, tokens_before
 from spola.data.text.tokenizer import Encoder
 
 if TYPE_CHECKING:
@@ -63,9 +63,9 @@ def encode_completions(encoder: Encoder, items: Sequence[Completion]) -> Iterato
     for _, prompt, completion in items:
         has_end = end_mark and completion.rstrip().endswith(end_mark)
         texts.append(prompt + (completion.rstrip() if has_end else completion))
-    short = iter(backend.encode_batch([text for text in texts if len(text) <= WINDOW], add_special_tokens=False))
+    short = iter(backend.encode_batch([text for text in texts if len(text) <= CHUNK], add_special_tokens=False))
     for item, text in zip(items, texts, strict=True):
-        if len(text) <= WINDOW:
+        if len(text) <= CHUNK:
             encoding = next(short)
             ids, start = np.array(encoding.ids, np.int32), tokens_before(encoding, len(item.prompt))
         else:
@@ -153,13 +153,13 @@ class ChatEncoder:
         return self._encode(text)
 
     def _encode_all(self, texts: set[str]) -> dict[str, Ids]:
-        short = [text for text in texts if len(text) <= WINDOW]
+        short = [text for text in texts if len(text) <= CHUNK]
         encodings = self._backend.encode_batch_fast(short, add_special_tokens=False)
         known = {text: array("i", encoding.ids) for text, encoding in zip(short, encodings, strict=True)}
-        return known | {text: self._encode(text) for text in texts if len(text) > WINDOW}
+        return known | {text: self._encode(text) for text in texts if len(text) > CHUNK}
 
     def _encode(self, text: str) -> Ids:
-        if len(text) > WINDOW:
+        if len(text) > CHUNK:
             return array("i", encode_long(self._backend, text)[0].tobytes())
         return array("i", self._backend.encode(text, add_special_tokens=False).ids)
 

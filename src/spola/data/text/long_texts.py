@@ -1,4 +1,4 @@
-"""Tokenises a long text in overlapping windows. A tokenizer needs some hundred bytes for each character it is given."""
+"""Tokenises a long text in overlapping chunks. A tokenizer needs some hundred bytes for each character it is given."""
 
 import bisect
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
-WINDOW = 1 << 16  # Characters.
+CHUNK = 1 << 16  # Characters.
 _OVERLAP = 3 << 10
 _SHIFTS = 32
 
 
-class _Window(NamedTuple):
+class _Chunk(NamedTuple):
     start: int
     encoding: "Encoding"
 
@@ -29,30 +29,30 @@ class _Window(NamedTuple):
 
 
 def tokens_before(encoding: "Encoding", position: int) -> int:
-    return _Window(0, encoding).tokens_before(position)
+    return _Chunk(0, encoding).tokens_before(position)
 
 
 def encode_long(tokenizer: "Tokenizer", text: str, position: int = 0) -> tuple[NDArray[np.int32], int]:
     """The ids of the whole text, and how many of them end before the character `position`."""
     parts, before = [], 0
-    for window, first, last in _windows(tokenizer, text):
-        parts.append(np.array(window.encoding.ids[first:last], np.int32))
-        before += min(max(window.tokens_before(position), first), last) - first
+    for chunk, first, last in _chunks(tokenizer, text):
+        parts.append(np.array(chunk.encoding.ids[first:last], np.int32))
+        before += min(max(chunk.tokens_before(position), first), last) - first
     return np.concatenate(parts), before
 
 
-def _windows(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Window, int, int]]:
-    """Each window, and the range of its tokens that are the whole text's.
+def _chunks(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Chunk, int, int]]:
+    """Each chunk, and the range of its tokens that are the whole text's.
 
-    A window's edges disturb only the tokens near them. Two windows are joined where they give the same tokens at the
+    A chunk's edges disturb only the tokens near them. Two chunks are joined where they give the same tokens at the
     same characters, all through the middle third of their overlap. For BPE that is exact: a sequence is a text's
     encoding if each two neighbours in it are the encoding of their own text.
     """
 
-    def encode(start: int, end: int) -> _Window:
-        return _Window(start, tokenizer.encode(text[start:end], add_special_tokens=False))
+    def encode(start: int, end: int) -> _Chunk:
+        return _Chunk(start, tokenizer.encode(text[start:end], add_special_tokens=False))
 
-    left, first, end = encode(0, WINDOW), 0, WINDOW
+    left, first, end = encode(0, CHUNK), 0, CHUNK
     while end < len(text):
         seam = end - 2 * _OVERLAP // 3
         last, expected = _tokens_from(left, seam)
@@ -60,11 +60,11 @@ def _windows(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Window, int, 
         # In a run of one letter, or of digits, the tokens depend on where counting starts.
         for shift in range(_SHIFTS if expected else 0):
             if _tokens_from(encode(max(start - shift, 0), end), seam)[1] == expected:
-                right = encode(max(start - shift, 0), end + WINDOW)
+                right = encode(max(start - shift, 0), end + CHUNK)
                 following, found = _tokens_from(right, seam)
                 if found == expected:
                     yield left, first, last
-                    left, first, end = right, following, end + WINDOW
+                    left, first, end = right, following, end + CHUNK
                     break
         else:
             end += end - left.start
@@ -72,7 +72,7 @@ def _windows(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Window, int, 
     yield left, first, len(left.encoding)
 
 
-def _tokens_from(window: _Window, seam: int) -> tuple[int, list[tuple[int, tuple[int, int]]]]:
+def _tokens_from(chunk: _Chunk, seam: int) -> tuple[int, list[tuple[int, tuple[int, int]]]]:
     """The place of the first token after the seam, and the ids and characters of those in the next third."""
-    first, last = window.tokens_before(seam), window.tokens_before(seam + _OVERLAP // 3)
-    return first, list(zip(window.encoding.ids[first:last], map(window.span, range(first, last)), strict=True))
+    first, last = chunk.tokens_before(seam), chunk.tokens_before(seam + _OVERLAP // 3)
+    return first, list(zip(chunk.encoding.ids[first:last], map(chunk.span, range(first, last)), strict=True))

@@ -53,7 +53,7 @@ class Transport(Protocol):
     placement: Placement
     held: Tensor
     """int64 [L]: the ids of this rank's experts."""
-    meets: bool
+    has_handshakes: bool
     """Whether every call compares texts and joins flags. Among GPUs only a dispatch without a capacity does."""
 
     def dispatch(
@@ -64,7 +64,7 @@ class Transport(Protocol):
         The ids are not checked yet, except those in the last slots, which are the shared experts'.
         """
 
-    def aside(self, call: str) -> AbstractContextManager[object]:
+    def in_background(self, call: str) -> AbstractContextManager[object]:
         """Called on the caller's thread. Another thread will make the call, inside the context that this gives."""
 
     def totals(self) -> tuple[list[int], list[float]]:
@@ -82,12 +82,12 @@ def experts_of_rows(route: Route) -> Tensor:
     return route.transport.held.repeat_interleave(route.counts(), output_size=route.size)
 
 
-def refuse(transport: Transport, complaint: str, meets: bool = False) -> NoReturn:
-    """Raises `ValueError`: on every rank if the call begins with a meeting, as all do where the transport `meets`."""
+def refuse(transport: Transport, complaint: str, is_handshake: bool = False) -> NoReturn:
+    """Raises `ValueError`: on every rank if this call, or every call of the transport, begins with a handshake."""
     comm = transport.comm
     comm.background.settle()
     message = f"On rank {comm.names[comm.rank]}, {complaint}."
-    if meets or transport.meets:
+    if is_handshake or transport.has_handshakes:
         transport.refuse(message)
     raise ValueError(message)
 

@@ -19,15 +19,17 @@ from spola.memory import pool
 from spola.memory.tensors import Span
 
 
-class Wire(Protocol):
+class AllToAll(Protocol):
     name: str
 
     def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """`packed` is contiguous, with `sent[r]` rows for each rank r in turn. Gives `received[r]` rows from each."""
 
-    def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
-        """See `Transport.aside`. If the call will take another way than a blocking one, the ranks first compare it on
-        the usual way: `header` has a row for each, and `read` takes those that arrive."""
+    def in_background(
+        self, call: str, header: Tensor, read: Callable[[Tensor], object]
+    ) -> AbstractContextManager[object]:
+        """See `Transport.in_background`. A call that takes another way than a blocking one is first compared on the
+        usual way: `header` has a row for each rank, and `read` takes those that arrive."""
 
 
 def _room(packed: Tensor, received: list[int]) -> Tensor:
@@ -45,16 +47,16 @@ def _blaming_peers(call: str) -> Iterator[None]:
         raise PeerError(f"The group's all-to-all failed in {call}: {error}") from error
 
 
-class GroupWire:
+class GroupAllToAll:
     name = "collective"
 
     def __init__(self, group: dist.ProcessGroup | None, comm: Communicator) -> None:
-        self._group, self._comm, self._is_aside = group, comm, False
+        self._group, self._comm, self._in_background = group, comm, False
 
     def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = _room(packed, received)
         with _blaming_peers(call):
-            if self._is_aside:
+            if self._in_background:
                 options = AllToAllOptions()
                 options.timeout = timedelta(seconds=self._comm.timeout())
                 self._comm.background_group.alltoall_base(out, packed, received, sent, options).wait()
@@ -64,27 +66,29 @@ class GroupWire:
                 dist.all_to_all_single(out, packed, received, sent, self._group)
         return out
 
-    def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
+    def in_background(
+        self, call: str, header: Tensor, read: Callable[[Tensor], object]
+    ) -> AbstractContextManager[object]:
         if len(header) == 1:
             return nullcontext()
         headers, ones = _room(header, [len(header)]), [1] * len(header)
         work = dist.all_to_all_single(headers, header, ones, ones, self._group, async_op=True)
 
         @contextmanager
-        def on_the_twin() -> Iterator[None]:
+        def on_the_background_group() -> Iterator[None]:
             with _blaming_peers(call):
                 work.wait()
             read(headers)
-            self._is_aside = True
+            self._in_background = True
             try:
                 yield
             finally:
-                self._is_aside = False
+                self._in_background = False
 
-        return on_the_twin()
+        return on_the_background_group()
 
 
-class SharedWire:
+class SharedAllToAll:
     name = "shared"
 
     def __init__(self, connection: _core.Connection, timeout: Callable[[], float]) -> None:
@@ -100,5 +104,7 @@ class SharedWire:
         _core.all_to_all(self._connection, "an exchange", self._timeout(), parts(packed, sent), parts(out, received))
         return out
 
-    def aside(self, call: str, header: Tensor, read: Callable[[Tensor], object]) -> AbstractContextManager[object]:
+    def in_background(
+        self, call: str, header: Tensor, read: Callable[[Tensor], object]
+    ) -> AbstractContextManager[object]:
         return nullcontext()

@@ -7,7 +7,7 @@ import torch
 
 from spola.exchange.placement import Placement
 from spola.exchange.transports import Transport
-from spola.exchange.transports.all_to_all import GroupWire, SharedWire
+from spola.exchange.transports.all_to_all import GroupAllToAll, SharedAllToAll
 from spola.exchange.transports.communicator import communicator_of
 from spola.exchange.transports.fused import FusedTransport
 from spola.exchange.transports.packed import PackedTransport
@@ -34,10 +34,10 @@ def choose_transport(
         raise UnsuitableError("x is not on a GPU, but the group takes no CPU tensors; use 'cpu:gloo,cuda:nccl'")
     kernels = _choose_kernels(asked[1], device)
     if comm.connection is None or not on_cpu or asked[0] == "collective":
-        return PackedTransport(comm, GroupWire(team.group(), comm), kernels, placement, device)
+        return PackedTransport(comm, GroupAllToAll(team.group(), comm), kernels, placement, device)
     if kernels is native and not fixed:
         return FusedTransport(comm, comm.connection, placement)
-    return PackedTransport(comm, SharedWire(comm.connection, comm.timeout), kernels, placement, device)
+    return PackedTransport(comm, SharedAllToAll(comm.connection, comm.timeout), kernels, placement, device)
 
 
 def _choose_kernels(name: str, device: torch.device) -> Kernels:

@@ -19,7 +19,7 @@ from spola.memory.tensors import TYPES, dense
 class FusedTransport:
     name = "shared"
     kernels: Kernels = native
-    meets = True
+    has_handshakes = True
 
     def __init__(self, comm: Communicator, connection: _core.Connection, placement: Placement) -> None:
         self.comm, self.placement, self._connection = comm, placement, connection
@@ -37,7 +37,7 @@ class FusedTransport:
             return route, route.spread(call, x), None
         return route, *route.spread_quantised(call, x, quant)
 
-    def aside(self, call: str) -> AbstractContextManager[object]:
+    def in_background(self, call: str) -> AbstractContextManager[object]:
         return nullcontext()
 
     def totals(self) -> tuple[list[int], list[float]]:

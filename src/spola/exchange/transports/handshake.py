@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spola.exchange.transports.all_to_all import Wire
+from spola.exchange.transports.all_to_all import AllToAll
 from spola.exchange.transports.communicator import Communicator
 from spola.group.team import NOTE_BYTES, check_same, read_note, write_note
 
@@ -29,20 +29,20 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
-class Met(NamedTuple):
+class Reply(NamedTuple):
     flags: int
     """Those of all ranks, joined."""
     sent: NDArray[np.int64]
     received: NDArray[np.int64]
 
 
-class Meetings:
-    def __init__(self, comm: Communicator, wire: Wire, device: torch.device) -> None:
+class Handshakes:
+    def __init__(self, comm: Communicator, wire: AllToAll, device: torch.device) -> None:
         self._comm, self._wire, self._device, self._ranks = comm, wire, device, len(comm.names)
         self.waited = np.zeros(self._ranks)
         self._last_wait_ns = 0
 
-    def hold(self, call: str, flags: int = 0, sizes: Tensor | None = None) -> Met:
+    def exchange(self, call: str, flags: int = 0, sizes: Tensor | None = None) -> Reply:
         """Collective, with one read from the device. Rank r gets `sizes[r]`, up to MOST_SIZES integers."""
         header, ones = self._header(call, flags, sizes), [1] * self._ranks
         start = self._mark()
@@ -51,14 +51,14 @@ class Meetings:
         sent, received = torch.stack([header, arrived]).cpu().numpy()
         if start and end:
             self._last_wait_ns = int(start.elapsed_time(end) * 1e6)
-        return Met(self._read(received), sent[:, _FIXED:], received[:, _FIXED:])
+        return Reply(self._read(received), sent[:, _FIXED:], received[:, _FIXED:])
 
     def refuse(self, complaint: str) -> NoReturn:
-        self.hold(complaint, _REFUSED)
-        raise AssertionError("a meeting with a complaint raises")
+        self.exchange(complaint, _REFUSED)
+        raise AssertionError("a handshake with a complaint raises")
 
-    def aside(self, call: str) -> AbstractContextManager[object]:
-        return self._wire.aside(call, self._header(call, 0, None), lambda arrived: self._read(arrived.numpy()))
+    def in_background(self, call: str) -> AbstractContextManager[object]:
+        return self._wire.in_background(call, self._header(call, 0, None), lambda arrived: self._read(arrived.numpy()))
 
     def _mark(self) -> torch.cuda.Event | None:
         if self._device.type != "cuda":

@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 
 from spola.exchange.placement import Placement
 from spola.exchange.transports import handshake
-from spola.exchange.transports.all_to_all import Wire
+from spola.exchange.transports.all_to_all import AllToAll
 from spola.exchange.transports.communicator import Communicator
-from spola.exchange.transports.handshake import MOST_SIZES, Meetings, upload
+from spola.exchange.transports.handshake import MOST_SIZES, Handshakes, upload
 from spola.exchange.transports.routes import Crossing, LocalRoute, PackedRoute, take
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Kernels, Sorted
@@ -29,13 +29,13 @@ _BAD = -2  # In place of any id that is out of range.
 class PackedTransport:
     @torch.inference_mode(False)  # Its tensors change in place, in calls of any mode.
     def __init__(
-        self, comm: Communicator, wire: Wire, kernels: Kernels, placement: Placement, device: torch.device
+        self, comm: Communicator, wire: AllToAll, kernels: Kernels, placement: Placement, device: torch.device
     ) -> None:
         self.comm, self.wire, self.kernels, self.placement, self.name = comm, wire, kernels, placement, wire.name
         self._ranks, self._most_held = len(placement.held), max(map(len, placement.held))
         self._alone = self._ranks == 1
-        self.meets = self._alone or handshake.reads_are_free(device)
-        self._meetings = Meetings(comm, wire, device)
+        self.has_handshakes = self._alone or handshake.reads_are_free(device)
+        self._handshakes = Handshakes(comm, wire, device)
         self._faults = Faults(comm.names, placement.num_experts, device)
 
         def table(values: object) -> Tensor:
@@ -43,27 +43,27 @@ class PackedTransport:
 
         self.held = table(placement.held[comm.rank])
         self._rows = torch.zeros_like(self.held)
-        # A seat is a copy of an expert, numbered by rank and position. Those beyond all ranks are for an id that is too
-        # high and, counting from the end as an index does, for _BAD and -1.
+        # A cell is a copy of an expert, in a table of ranks by positions. Those beyond all ranks are for an id that is
+        # too high and, counting from the end as an index does, for _BAD and -1.
         copies = [*placement.copies(comm.rank), *[[(self._ranks, 0)]] * 2, [(-1, self._most_held - 1)]]
-        self._seats = table([rank * self._most_held + position for places in copies for rank, position in places])
+        self._cells = table([rank * self._most_held + position for places in copies for rank, position in places])
         self._copies = table([len(places) for places in copies])
         self._first_copy = self._copies.cumsum(0) - self._copies
 
-    def meet(self, call: str, flags: int = 0) -> int:
+    def handshake(self, call: str, flags: int = 0) -> int:
         """Compares the calls and joins the flags, where that costs no wait for a GPU."""
-        return self._meetings.hold(call, flags).flags if self.meets else flags
+        return self._handshakes.exchange(call, flags).flags if self.has_handshakes else flags
 
     def refuse(self, complaint: str) -> NoReturn:
         if self._alone:
             raise ValueError(complaint)
-        self._meetings.refuse(complaint)
+        self._handshakes.refuse(complaint)
 
-    def aside(self, call: str) -> AbstractContextManager[object]:
-        return self._meetings.aside(call)
+    def in_background(self, call: str) -> AbstractContextManager[object]:
+        return self._handshakes.in_background(call)
 
     def totals(self) -> tuple[list[int], list[float]]:
-        return self._rows.tolist(), self._meetings.waited.tolist()
+        return self._rows.tolist(), self._handshakes.waited.tolist()
 
     def check(self) -> None:
         self._faults.check()
@@ -78,7 +78,7 @@ class PackedTransport:
             route = self._route_by_counts(call, ids, flags, align)
         else:
             route = self._route_by_capacity(call, ids, flags, align, capacity)
-        rows, scales = route.spread_quantised(call, x, ids, quant) if quant else (route.move_tokens(call, x), None)
+        rows, scales = route.spread_quantised(call, x, ids, quant) if quant else (route.send_tokens(call, x), None)
         self._rows += route.rows.counts[:-1]
         return route, rows, scales
 
@@ -88,8 +88,8 @@ class PackedTransport:
         rows = self._sort_by_expert(self._marked(ids), align, capacity)
         if capacity is not None:
             overflow = round_up(rows.counts[:-1], align).sum(0, keepdim=True) - capacity
-            spoilt = self._faults.note(self._faults.excess_of(self._asked(ids))[None], overflow, ids.new_zeros(1))
-            return LocalRoute(self, shape, flags, capacity, align, rows, spoilt, padded=True)
+            faulted = self._faults.note(self._faults.excess_of(self._asked(ids))[None], overflow, ids.new_zeros(1))
+            return LocalRoute(self, shape, flags, capacity, align, rows, faulted, padded=True)
         *counts, wrong = rows.counts.tolist()
         if wrong:
             raise ValueError(self._complaint(ids))
@@ -98,25 +98,28 @@ class PackedTransport:
 
     def _route_by_counts(self, call: str, ids: Tensor, flags: int, align: int) -> PackedRoute:
         ranks, held, (tokens, width) = self._ranks, len(self.held), ids.shape
-        seats = self._seats_of(ids)
-        holders = seats // self._most_held
+        cells = self._cells_of(ids)
+        holders = cells // self._most_held
         leaving = self.kernels.sort_keys(holders, ranks, ids.numel())
-        departures = self._departures(seats, leaving.sources)
+        departures = self._departures(cells, leaving.sources)
         wanted = ids.new_zeros((ranks + 2, tokens), dtype=torch.bool).scatter_(0, holders.T + 1, True)[1:-1]
         sizes = [leaving.counts[:-1], wanted.sum(1), leaving.counts[-1:].expand(ranks)]
         if counts_fit := len(sizes) + self._most_held <= MOST_SIZES:
-            sizes.append(self._loads(seats))
+            sizes.append(self._loads(cells))
 
-        met = self._meetings.hold(call, flags, torch.column_stack(sizes))
-        (sent, tokens_sent), (received, tokens_received, wrong) = met.sent.T[:2].tolist(), met.received.T[:3].tolist()
+        reply = self._handshakes.exchange(call, flags, torch.column_stack(sizes))
+        (sent, tokens_sent), (received, tokens_received, wrong) = (
+            reply.sent.T[:2].tolist(),
+            reply.received.T[:3].tolist(),
+        )
         if wrong[self.comm.rank]:
             self.refuse(self._complaint(ids))
         elif any(wrong):
-            self._meetings.hold(call)  # To hear the complaint.
+            self._handshakes.exchange(call)  # To hear the complaint.
         arrivals = self.wire.all_to_all(call, departures[: sum(sent)], sent, received)
         rows, size = self._sort_by_expert(arrivals[:, 0], align, None), len(arrivals)
         if align > 1:
-            counts = met.received[:, 3 : 3 + held].sum(0) if counts_fit else rows.counts[:-1]
+            counts = reply.received[:, 3 : 3 + held].sum(0) if counts_fit else rows.counts[:-1]
             size += int((-counts % align).sum())
 
         origins, of_row = arrivals[:, 1:], rows.sources[:size]
@@ -126,27 +129,27 @@ class PackedTransport:
         crossing = wanted.nonzero_static(size=sum(tokens_sent))[:, 1]
         once = Crossing(crossing, tokens_sent, tokens_received, take(token_of_arrival, of_row, -1))
         return PackedRoute(
-            self, (tokens, width), met.flags, size, align, rows, None, leaving.places, origins, slots, once
+            self, (tokens, width), reply.flags, size, align, rows, None, leaving.places, origins, slots, once
         )
 
     def _route_by_capacity(self, call: str, ids: Tensor, flags: int, align: int, capacity: int) -> PackedRoute:
         """Any one rank may fill another, so each pair has room for `capacity` slots. Each rank tells all others its
-        load on every seat, from which they all find the same faults."""
-        ranks, flags, seats = self._ranks, self.meet(call, flags), self._seats_of(ids)
-        leaving = self.kernels.sort_keys(seats // self._most_held, ranks, ranks * capacity, room=capacity)
+        load on every cell, from which they all find the same faults."""
+        ranks, flags, cells = self._ranks, self.handshake(call, flags), self._cells_of(ids)
+        leaving = self.kernels.sort_keys(cells // self._most_held, ranks, ranks * capacity, room=capacity)
         digest = ids.new_full((1,), zlib.crc32(call.encode()))
-        summary = torch.cat([digest, self._faults.excess_of(self._asked(ids)), self._loads(seats).flatten()])
-        message = torch.cat([summary.expand(ranks, -1), self._departures(seats, leaving.sources).view(ranks, -1)], 1)
+        summary = torch.cat([digest, self._faults.excess_of(self._asked(ids)), self._loads(cells).flatten()])
+        message = torch.cat([summary.expand(ranks, -1), self._departures(cells, leaving.sources).view(ranks, -1)], 1)
         arrived = self.wire.all_to_all(call, message, [1] * ranks, [1] * ranks)
         summaries, arrivals = arrived[:, : len(summary)], arrived[:, len(summary) :].reshape(ranks * capacity, 4)
 
         overflow = round_up(summaries[:, 3:].sum(0), align).view(ranks, -1).sum(1) - capacity
-        spoilt = self._faults.note(summaries[:, 1:3], overflow, summaries[:, 0] != summaries[0, 0])
+        faulted = self._faults.note(summaries[:, 1:3], overflow, summaries[:, 0] != summaries[0, 0])
         size = capacity if len(self.held) else 0
         rows = self._sort_by_expert(arrivals[:, 0], align, size)
         slots = Crossing(leaving.sources, [capacity] * ranks, [capacity] * ranks, rows.sources)
         shape = ids.shape[0], ids.shape[1]
-        return PackedRoute(self, shape, flags, size, align, rows, spoilt, leaving.places, arrivals[:, 1:], slots, None)
+        return PackedRoute(self, shape, flags, size, align, rows, faulted, leaving.places, arrivals[:, 1:], slots, None)
 
     def _sort_by_expert(self, positions: Tensor, align: int, size: int | None) -> Sorted:
         held, count = len(self.held), positions.numel()
@@ -164,21 +167,21 @@ class PackedTransport:
         asked = self._asked(ids)
         return torch.cat([asked.where(asked < self.placement.num_experts, _BAD), ids[:, asked.shape[1] :]], 1)
 
-    def _seats_of(self, ids: Tensor) -> Tensor:
+    def _cells_of(self, ids: Tensor) -> Tensor:
         """[T, K]: -1 for an empty slot, and beyond all ranks for a bad id."""
         index = self._marked(ids).clamp(_BAD, len(self._copies) - 3)
-        if len(self._seats) > len(self._copies):
+        if len(self._cells) > len(self._copies):
             index = self._first_copy[index] + torch.arange(len(ids), device=ids.device)[:, None] % self._copies[index]
-        return self._seats[index]
+        return self._cells[index]
 
-    def _loads(self, seats: Tensor) -> Tensor:
-        """[ranks, most held]: this rank's slots on each seat."""
-        loads, shifted = seats.new_zeros(self._ranks * self._most_held + 2), seats.flatten() + 1
+    def _loads(self, cells: Tensor) -> Tensor:
+        """[ranks, most held]: this rank's slots on each cell."""
+        loads, shifted = cells.new_zeros(self._ranks * self._most_held + 2), cells.flatten() + 1
         return loads.scatter_add_(0, shifted, torch.ones_like(shifted))[1:-1].view(self._ranks, -1)
 
-    def _departures(self, seats: Tensor, leaving: Tensor) -> Tensor:
+    def _departures(self, cells: Tensor, leaving: Tensor) -> Tensor:
         """For each slot that leaves, its expert's position (-1 in a spare place), this rank, its token and its slot."""
-        positions, width = take(seats.flatten() % self._most_held, leaving, -1), max(seats.shape[1], 1)
+        positions, width = take(cells.flatten() % self._most_held, leaving, -1), max(cells.shape[1], 1)
         return torch.stack([positions, torch.full_like(leaving, self.comm.rank), leaving // width, leaving % width], 1)
 
     def _complaint(self, ids: Tensor) -> str:

@@ -30,7 +30,7 @@ class SortedRoute(ABC):
     align: int
     rows: Sorted
     """The slots that come to this rank, sorted by expert."""
-    spoilt: Tensor | None
+    faulted: Tensor | None
     """With a capacity: whether any rank had a fault."""
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class SortedRoute(ABC):
 
     def counts(self) -> Tensor:
         counts = round_up(self.rows.counts[:-1], self.align)
-        if self.spoilt is None or not len(counts):
+        if self.faulted is None or not len(counts):
             return counts
         # The spare rows pad the last expert, so that the counts always sum to the capacity.
         ends = pad(counts[:-1].cumsum(0).clamp(max=self.size), (0, 1), value=self.size)
@@ -60,7 +60,7 @@ class SortedRoute(ABC):
 
     def _sum(self, rows: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
         y = self.transport.kernels.sum_slots(rows, index, None if weights is None else weights.detach())
-        return y if self.spoilt is None else y.masked_fill_(self.spoilt, torch.nan)
+        return y if self.faulted is None else y.masked_fill_(self.faulted, torch.nan)
 
     def _tokens_leaving(self, by_slot: bool) -> Tensor:
         return self._slots_leaving() // max(self.shape[1], 1)
@@ -86,7 +86,7 @@ class LocalRoute(SortedRoute):
     def spread(self, call: str, x: Tensor) -> Tensor:
         return self._deliver(call, x.detach(), False)
 
-    move_tokens = spread
+    send_tokens = spread
 
     def collect(self, call: str, rows: Tensor, weights: Tensor | None, flags: int) -> tuple[Tensor, int]:
         return self._sum(rows.detach(), self.rows.places, weights), flags
@@ -134,27 +134,27 @@ class PackedRoute(SortedRoute):
     def origin(self) -> Tensor:
         return take(self.origins, self._sources, -1)
 
-    def move_tokens(self, call: str, x: Tensor) -> Tensor:
-        """`spread` within a dispatch, whose meeting has been."""
+    def send_tokens(self, call: str, x: Tensor) -> Tensor:
+        """Sends the tokens to their experts' ranks. The dispatch's handshake has already compared the calls."""
         return self._deliver(call, self.transport.kernels.gather_rows(x.detach(), self._tokens_leaving(False)), False)
 
     def spread(self, call: str, x: Tensor) -> Tensor:
-        self.transport.meet(call)
-        return self.move_tokens(call, x)
+        self.transport.handshake(call)
+        return self.send_tokens(call, x)
 
     def collect(self, call: str, rows: Tensor, weights: Tensor | None, flags: int) -> tuple[Tensor, int]:
-        flags = self.transport.meet(call, flags)
+        flags = self.transport.handshake(call, flags)
         packed = self._return(call, self.transport.kernels.gather_rows(rows.detach(), self.rows.places))
         return self._sum(packed, self.places, weights), flags
 
     def spread_slots(self, call: str, values: Tensor) -> Tensor:
-        self.transport.meet(call)
+        self.transport.handshake(call)
         packed = take(values.detach().flatten(), self.slots.leaving, 0)
         arrived = self.transport.wire.all_to_all(call, packed, self.slots.sent, self.slots.received)
         return take(arrived, self._sources, 0)
 
     def collect_slots(self, call: str, values: Tensor) -> Tensor:
-        self.transport.meet(call)
+        self.transport.handshake(call)
         return take(self._return(call, take(values, self.rows.places, 0)), self.places, 0)
 
     def _slots_leaving(self) -> Tensor:

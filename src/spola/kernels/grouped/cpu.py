@@ -55,6 +55,19 @@ def products(rows: Tensor, counts: Sequence[int], weight: Tensor, bias: Tensor |
     return result.to(rows.dtype)
 
 
+def weight_gradient(rows: Tensor, grad: Tensor, counts: Sequence[int], weight: Tensor) -> Tensor:
+    """With the weight's strides, which spares autograd a copy."""
+    check_storages(rows=rows)
+    result, sources = torch.empty_like(weight, dtype=grad.dtype), rows.to(grad.dtype).split_with_sizes(counts)
+    for source, part, target in zip(sources, grad.split_with_sizes(counts), result, strict=True):
+        torch.mm(source.T, part, out=target)
+    return result
+
+
+def bias_gradient(grad: Tensor, counts: Sequence[int]) -> Tensor:
+    return torch.stack([part.sum(0) for part in grad.split_with_sizes(counts)]) if counts else grad[:0]
+
+
 def native_products(rows: Tensor, counts: Sequence[int], weight: Tensor, lanes: int = 16) -> Tensor:
     """The core's kernel, unchecked: `rows` are dense float32, and `weight` is the transpose of a dense [L, N, H]."""
     _, inputs, outputs = weight.shape

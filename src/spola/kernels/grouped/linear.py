@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from spola.kernels.grouped.cpu import arithmetic, check_storages, products
+from spola.kernels.grouped import cpu
 
 Counts = Sequence[int] | Tensor
 """The rows of each expert. As a tensor they stay on the GPU, where one Triton kernel does all the products."""
@@ -24,15 +25,9 @@ def grouped_linear(rows: Tensor, counts: Counts, weight: Tensor, bias: Tensor | 
     `weight` is [L, H, N], or a transposed view of [L, N, H], and `bias` is [L, N]. They may be of another type than the
     rows, which give the result theirs. An expert without rows gets a gradient of zeros, and L may be 0.
     """
-    result: Tensor
-    if isinstance(counts, Tensor):
-        from spola.kernels.grouped.triton import GroupedLinear
-
-        result = GroupedLinear.apply(rows, counts, weight, bias)  # type: ignore[no-untyped-call]
-        return result
-    if not torch.is_grad_enabled():
-        return products(rows, counts, weight, bias)
-    result = _GroupedLinear.apply(rows, counts, weight, bias)  # type: ignore[no-untyped-call]
+    form: Any = import_module("spola.kernels.grouped.triton") if isinstance(counts, Tensor) else cpu
+    run: Any = partial(_GroupedLinear.apply, form) if torch.is_grad_enabled() else form.products
+    result: Tensor = run(rows, counts, weight, bias)
     return result
 
 
@@ -71,28 +66,16 @@ class _GroupedLinear(torch.autograd.Function):
     """Writes each expert's product in place. Autograd would build a whole [L, H, N] gradient for every expert."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: Sequence[int], weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.counts = counts
-        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weight, bias)
-        return products(rows, counts, weight, bias)
+    def forward(ctx: Any, form: Any, rows: Tensor, counts: Counts, weight: Tensor, bias: Tensor | None) -> Any:
+        ctx.form, ctx.counts = form, counts
+        ctx.save_for_backward(rows if ctx.needs_input_grad[3] else None, weight)
+        return form.products(rows, counts, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, Tensor | None]:
-        rows, weight, bias = ctx.saved_tensors
-        check_storages(rows=rows)
-        grad = grad.to(arithmetic(grad)).contiguous()
-        parts = grad.split_with_sizes(ctx.counts)
-        grad_rows = grad_weight = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_rows = products(grad, ctx.counts, weight.mT)
-        if ctx.needs_input_grad[2]:
-            grad_weight = torch.empty_like(weight, dtype=grad.dtype)  # The weight's strides spare autograd a copy.
-            sources = rows.to(grad.dtype).split_with_sizes(ctx.counts)
-            for source, part, target in zip(sources, parts, grad_weight, strict=True):
-                torch.mm(source.T, part, out=target)
-        if ctx.needs_input_grad[3]:
-            grad_bias = torch.empty_like(bias, dtype=grad.dtype)
-            for part, target in zip(parts, grad_bias, strict=True):
-                torch.sum(part, 0, out=target)
-        return grad_rows, None, grad_weight, grad_bias
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), form, counts, needs = ctx.saved_tensors, ctx.form, ctx.counts, ctx.needs_input_grad
+        grad = (grad.to(cpu.arithmetic(grad)) if form is cpu else grad).contiguous()
+        grad_rows = form.products(grad, counts, weight.mT) if needs[1] else None
+        grad_weight = form.weight_gradient(rows, grad, counts, weight) if needs[3] else None
+        return None, grad_rows, None, grad_weight, form.bias_gradient(grad, counts) if needs[4] else None

@@ -138,22 +138,9 @@ def outer_products(lefts: Tensor, rights: Tensor, counts: Tensor) -> Tensor:
     return out
 
 
-class GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, counts, weight)
-        return products(rows, counts, weight, bias)
+def weight_gradient(rows: Tensor, grad: Tensor, counts: Tensor, weight: Tensor) -> Tensor:
+    return outer_products(rows, grad, counts) if weight.stride(2) == 1 else outer_products(grad, rows, counts).mT
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, Tensor | None]:
-        (rows, counts, weight), grad = ctx.saved_tensors, grad.contiguous()
-        grad_rows = grad_weight = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_rows = products(grad, counts, weight.mT)
-        if ctx.needs_input_grad[2]:  # With the weight's strides, which spares autograd a copy.
-            as_stored = weight.stride(2) == 1
-            grad_weight = outer_products(rows, grad, counts) if as_stored else outer_products(grad, rows, counts).mT
-        if ctx.needs_input_grad[3]:
-            grad_bias = outer_products(grad.new_ones((len(grad), 1)), grad, counts)[:, 0]
-        return grad_rows, None, grad_weight, grad_bias
+
+def bias_gradient(grad: Tensor, counts: Tensor) -> Tensor:
+    return outer_products(grad.new_ones((len(grad), 1)), grad, counts)[:, 0]

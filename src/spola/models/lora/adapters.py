@@ -32,7 +32,7 @@ class Described(TypedDict):
     """Whether PEFT adapts it as a parameter, and not as a layer."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _SpreadFactors:
     module: nn.Module
     projection: str
@@ -47,7 +47,7 @@ class _SpreadFactors:
         yield a, b, self.alpha / a.shape[1]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _PeftFactors:
     wrapper: Any
     projection: str

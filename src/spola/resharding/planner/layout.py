@@ -36,7 +36,7 @@ class Block(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(self.local_offset, self.size, strict=True))
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """A mesh axis that splits a tensor dimension: into `groups` chunks first, and each of those into `parts`."""
 
     axis: int
@@ -60,7 +60,7 @@ class Cut(NamedTuple):
         return kept
 
 
-def require_few_blocks(shape: Sequence[int], ranks: int, *layouts: list[list[Cut]]) -> None:
+def require_few_blocks(shape: Sequence[int], ranks: int, *layouts: list[list[Split]]) -> None:
     """Planning visits each block that strided shards make. A move between `layouts` has the cuts of all."""
     strides = [
         max(sum(min(cut.groups, size) - 1 for cut in cuts[dim]) + 1 for cuts in layouts) if size else 1
@@ -193,14 +193,14 @@ class Layout:
         """The rank's position on each mesh axis, or None outside the mesh."""
         return self._coordinates.get(rank)
 
-    def _cuts(self, shape: Sequence[int]) -> list[list[Cut]]:
+    def _cuts(self, shape: Sequence[int]) -> list[list[Split]]:
         """For each dimension of a tensor of `shape`, the mesh axes that split it, in the order in which they do."""
         ndim = len(shape)
         if any(operator.index(size) < 0 for size in shape):
             raise ValueError(f"The shape {list(shape)} has a negative size.")
         if self._ndim not in (None, ndim):
             raise ValueError(f"dims_mapping has {self._ndim} entries, but the shape {list(shape)} needs {ndim}.")
-        cuts: list[list[Cut]] = [[] for _ in shape]
+        cuts: list[list[Split]] = [[] for _ in shape]
         for axis, placement in enumerate(self.placements):
             if isinstance(placement, Shard | StridedShard):
                 if not -ndim <= placement.dim < ndim:
@@ -208,7 +208,9 @@ class Layout:
                         f"{placement!r} splits dimension {placement.dim}, but a tensor of shape {list(shape)} has "
                         f"{ndim} dimensions."
                     )
-                cuts[placement.dim].append(Cut(axis, self.mesh_shape[axis], int(getattr(placement, "split_factor", 1))))
+                cuts[placement.dim].append(
+                    Split(axis, self.mesh_shape[axis], int(getattr(placement, "split_factor", 1)))
+                )
         cuts = [_as_order(along) or along for along in cuts]
         if any(cut.groups > 1 for along in cuts for cut in along):
             require_few_blocks(shape, len(self.ranks), cuts)
@@ -257,13 +259,13 @@ class Layout:
         ]
 
 
-def _as_order(cuts: list[Cut]) -> list[Cut] | None:
+def _as_order(cuts: list[Split]) -> list[Split] | None:
     """The same cuts as plain chunks in another order, if their strides say no more than that.
 
     FSDP2 chunks a parameter that later axes have already split, and records their size as its split factor. On uneven
     sizes only that order gives the shards that it really holds.
     """
-    order: list[Cut] = []
+    order: list[Split] = []
     for cut in reversed(cuts):
         splits = list(itertools.accumulate((earlier.parts for earlier in order), operator.mul, initial=1))
         if cut.groups not in splits:

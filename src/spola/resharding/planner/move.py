@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spola.resharding.planner.layout import Cut
+from spola.resharding.planner.layout import Split
 
 Region = tuple[range, ...]  # A box of the whole tensor.
 ShardIndex = tuple[int, ...]  # A shard's position along each tensor dimension.
@@ -27,7 +27,7 @@ class Transfer(NamedTuple):
         return math.prod(map(len, self.region))
 
 
-class Seat(NamedTuple):
+class Holding(NamedTuple):
     """Which term of which shard a rank holds, and which of its replicas it is. Only Partial has several terms."""
 
     shard: ShardIndex
@@ -38,7 +38,7 @@ class Seat(NamedTuple):
 class Tiling:
     """A layout applied to one shape.
 
-    `window` narrows every shard further, by (dimension, parts, part). The axes that neither cut nor carry terms
+    `slab` narrows every shard further, by (dimension, parts, part). The axes that neither cut nor carry terms
     replicate.
     """
 
@@ -46,17 +46,17 @@ class Tiling:
         self,
         shape: Sequence[int],
         mesh: np.ndarray[Any, Any],
-        cuts: Sequence[Sequence[Cut]],
+        cuts: Sequence[Sequence[Split]],
         term_axes: Sequence[int] = (),
-        window: Sequence[tuple[int, int, int]] = (),
+        slab: Sequence[tuple[int, int, int]] = (),
     ) -> None:
         # runs[dim][position]: the indices along `dim` of the shards at that position.
         self.runs = [[[range(size)] if size else []] for size in shape]
         for dim, along in enumerate(cuts):
             for cut in along:
                 self.runs[dim] = [cut.keep(runs, part) for runs in self.runs[dim] for part in range(cut.parts)]
-        for dim, parts, part in window:
-            self.runs[dim] = [Cut(-1, parts, 1).keep(runs, part) for runs in self.runs[dim]]
+        for dim, parts, part in slab:
+            self.runs[dim] = [Split(-1, parts, 1).keep(runs, part) for runs in self.runs[dim]]
         self._ordered = [
             sorted((run.stop, run.start, position) for position, runs in enumerate(along) for run in runs)
             for along in self.runs
@@ -69,13 +69,13 @@ class Tiling:
         # holders[shard][term][replica] is a rank.
         grid = mesh.transpose(axes).reshape(len(shards), self.terms, self.replicas)
         self.holders: dict[ShardIndex, list[list[int]]] = dict(zip(shards, grid.tolist(), strict=True))
-        seats = itertools.starmap(Seat, itertools.product(shards, range(self.terms), range(self.replicas)))
-        self.seats: dict[int, Seat] = dict(zip(grid.ravel().tolist(), seats, strict=True))
+        holdings = itertools.starmap(Holding, itertools.product(shards, range(self.terms), range(self.replicas)))
+        self.holdings: dict[int, Holding] = dict(zip(grid.ravel().tolist(), holdings, strict=True))
 
     def held(self, rank: int) -> list[list[range]]:
         """For each dimension, the indices that the rank holds."""
-        seat = self.seats.get(rank)
-        return [[] if seat is None else along[seat.shard[dim]] for dim, along in enumerate(self.runs)]
+        holding = self.holdings.get(rank)
+        return [[] if holding is None else along[holding.shard[dim]] for dim, along in enumerate(self.runs)]
 
     def lengths(self, rank: int) -> list[int]:
         return [sum(map(len, runs)) for runs in self.held(rank)]
@@ -108,16 +108,16 @@ class Move:
         self._dealt = cache(self._deal)
         self._self_served: dict[ShardIndex, list[int]] = {}
         # Tensors bound for different meshes start at different replicas.
-        self._first_turn = 0 if source.seats.keys() == target.seats.keys() else min(target.seats)
+        self._first_turn = 0 if source.holdings.keys() == target.holdings.keys() else min(target.holdings)
 
     def incoming(self, rank: int) -> list[Transfer]:
         """Where each part of the rank's target shard comes from. What it holds already comes from itself."""
-        if (seat := self.target.seats.get(rank)) is None:
+        if (holding := self.target.holdings.get(rank)) is None:
             return []
         return [
             Transfer(replicas[replica], region)
-            for shard, regions in _cells([self._suppliers(*at) for at in enumerate(seat.shard)])
-            if self._term(shard, seat.shard) == seat.term
+            for shard, regions in _cells([self._suppliers(*at) for at in enumerate(holding.shard)])
+            if self._term(shard, holding.shard) == holding.term
             for replica in [self._replica(shard, rank)]
             for replicas in self.source.holders[shard]
             for region in regions
@@ -125,30 +125,30 @@ class Move:
 
     def outgoing(self, rank: int) -> list[Transfer]:
         """What the rank sends to others."""
-        if (seat := self.source.seats.get(rank)) is None:
+        if (holding := self.source.holdings.get(rank)) is None:
             return []
         return [
             Transfer(peer, region)
-            for shard, regions in _cells([self._needers(*at) for at in enumerate(seat.shard)])
-            for peer in self.target.holders[shard][self._term(seat.shard, shard)]
-            if peer != rank and self._replica(seat.shard, peer) == seat.replica
+            for shard, regions in _cells([self._needers(*at) for at in enumerate(holding.shard)])
+            for peer in self.target.holders[shard][self._term(holding.shard, shard)]
+            if peer != rank and self._replica(holding.shard, peer) == holding.replica
             for region in regions
         ]
 
     def received(self, rank: int) -> int:
         """The size of `incoming` from others, without listing it."""
-        if (seat := self.target.seats.get(rank)) is None:
+        if (holding := self.target.holdings.get(rank)) is None:
             return 0
         lengths, kept = self.target.lengths(rank), self.kept(rank)
         if self.target.terms == 1:
             return self.source.terms * math.prod(lengths) - kept
-        lengths[self._dealt_dim] = self._dealt(seat.shard[self._dealt_dim])[seat.term]
-        is_own = kept and self._term(self.source.seats[rank].shard, seat.shard) == seat.term
-        return math.prod(lengths) + self._redealt[seat.shard, seat.term] - (kept if is_own else 0)
+        lengths[self._dealt_dim] = self._dealt(holding.shard[self._dealt_dim])[holding.term]
+        is_own = kept and self._term(self.source.holdings[rank].shard, holding.shard) == holding.term
+        return math.prod(lengths) + self._redealt[holding.shard, holding.term] - (kept if is_own else 0)
 
     def kept(self, rank: int) -> int:
         """How many elements are in both of the rank's shards."""
-        held, needed = self.source.seats.get(rank), self.target.seats.get(rank)
+        held, needed = self.source.holdings.get(rank), self.target.holdings.get(rank)
         return 0 if held is None or needed is None else self._cell_size(held.shard, needed.shard)
 
     def _cell_size(self, held: ShardIndex, needed: ShardIndex) -> int:
@@ -173,9 +173,9 @@ class Move:
     @cached_property
     def _held_terms(self) -> dict[tuple[ShardIndex, ShardIndex], int]:
         votes: defaultdict[tuple[ShardIndex, ShardIndex], Counter[int]] = defaultdict(Counter)
-        for rank, seat in self.target.seats.items():
-            if rank in self.source.seats:
-                votes[self.source.seats[rank].shard, seat.shard][seat.term] += 1
+        for rank, holding in self.target.holdings.items():
+            if rank in self.source.holdings:
+                votes[self.source.holdings[rank].shard, holding.shard][holding.term] += 1
         return {cell: max(terms, key=terms.__getitem__) for cell, terms in votes.items()}
 
     def _term(self, held: ShardIndex, needed: ShardIndex) -> int:
@@ -191,7 +191,7 @@ class Move:
         """Which replica of a source shard serves `receiver`. They take the ranks that lack it in turn."""
         if self.source.replicas == 1:
             return 0
-        own = self.source.seats.get(receiver)
+        own = self.source.holdings.get(receiver)
         if own is not None and own.shard == shard:
             return own.replica
         if shard not in self._self_served:
@@ -203,16 +203,16 @@ class Move:
 
     def _place(self, shard: ShardIndex, rank: int) -> int | None:
         """The rank's place among all that need a part of a source shard, or None if it needs none."""
-        seat = self.target.seats.get(rank)
-        if seat is None or self._term(shard, seat.shard) != seat.term:
+        holding = self.target.holdings.get(rank)
+        if holding is None or self._term(shard, holding.shard) != holding.term:
             return None
         place = 0
         for dim, position in enumerate(shard):
             places = self._places(dim, position)
-            if seat.shard[dim] not in places:
+            if holding.shard[dim] not in places:
                 return None
-            place = place * len(places) + places[seat.shard[dim]]
-        return place * self.target.replicas + seat.replica
+            place = place * len(places) + places[holding.shard[dim]]
+        return place * self.target.replicas + holding.replica
 
 
 def _cells(crossings: list[dict[int, list[range]]]) -> Iterator[tuple[ShardIndex, list[Region]]]:

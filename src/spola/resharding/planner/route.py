@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.distributed.tensor import Partial
 
-from spola.resharding.planner.layout import Cut, Layout, require_few_blocks
+from spola.resharding.planner.layout import Layout, Split, require_few_blocks
 from spola.resharding.planner.move import Move, Tiling, Transfer
 
 _SMALL_ELEMENTS = 1 << 20
 
-Window = tuple[tuple[int, int, int], ...]
+Slab = tuple[tuple[int, int, int], ...]
 
 
 class Piece(NamedTuple):
@@ -25,9 +25,9 @@ class Piece(NamedTuple):
     start: tuple[int, ...]
     size: tuple[int, ...]
 
-    def within(self, window: Window) -> "Piece":
+    def within(self, slab: Slab) -> "Piece":
         start, size = list(self.start), list(self.size)
-        for dim, parts, part in window:
+        for dim, parts, part in slab:
             first, last = (size[dim] * at // parts for at in (part, part + 1))
             start[dim], size[dim] = start[dim] + first, last - first
         return Piece(self.peer, tuple(start), tuple(size))
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One rank's part of a route, or of a window of it."""
+    """One rank's part of a route, or of a slab of it."""
 
     reduce: Part | None  # From the source into the middle, which gets every term of its elements.
     middle: tuple[int, ...]  # The shape of the middle, where it is a tensor of its own.
@@ -112,7 +112,7 @@ class Route:
     @cached_property
     def is_silent(self) -> bool:
         """Whether no rank receives anything. Lanes are alike, so one speaks for all."""
-        return not any(move.received(rank) for move in self.moves(self.ranks[0]) for rank in move.target.seats)
+        return not any(move.received(rank) for move in self.moves(self.ranks[0]) for rank in move.target.holdings)
 
     @cached_property
     def reduces_in_target(self) -> bool:
@@ -131,8 +131,8 @@ class Route:
         if self.reduction is None:
             return [Pass(None, (), [], _part(lane.moves[0], rank, source, target))]
         passes = []
-        for window in [()] if limit is None else windows(self.largest_share, limit):
-            reduce, deliver = lane.through_middle(window) if window else lane.moves
+        for slab in [()] if limit is None else slabs(self.largest_share, limit):
+            reduce, deliver = lane.through_middle(slab) if slab else lane.moves
             middle = reduce.target
             home = target if limit is None else middle
             regions = [Transfer(rank, region) for region in itertools.product(*middle.held(rank))]
@@ -167,9 +167,9 @@ class _Lane:
             return
         # Each element is reduced once, by one rank, and all ranks take a share. A rank that needs the element does it
         # where that costs nothing more. Otherwise the source's ranks do, which is a plain reduce-scatter.
-        self.middle_in_target = self.source.seats.keys() == self.target.seats.keys() and (
+        self.middle_in_target = self.source.holdings.keys() == self.target.holdings.keys() and (
             self.target.replicas == self.target.terms == 1
-            or all(direct.kept(rank) == math.prod(self.target.lengths(rank)) for rank in self.target.seats)
+            or all(direct.kept(rank) == math.prod(self.target.lengths(rank)) for rank in self.target.holdings)
         )
         self.middle_mesh = target_mesh if self.middle_in_target else source_mesh
         cuts = route.target_cuts if self.middle_in_target else route.source_cuts
@@ -179,12 +179,12 @@ class _Lane:
         self.middle_cuts = cuts if swap and is_small else _scatter(self.shape, self.middle_mesh.shape, cuts)
         self.moves = self.through_middle(())
 
-    def through_middle(self, window: Window) -> list[Move]:
-        middle = Tiling(self.shape, self.middle_mesh, self.middle_cuts, window=window)
+    def through_middle(self, slab: Slab) -> list[Move]:
+        middle = Tiling(self.shape, self.middle_mesh, self.middle_cuts, slab=slab)
         return [Move(self.source, middle), Move(middle, self.target)]
 
 
-def _real_cuts(layout: Layout, shape: tuple[int, ...]) -> list[list[Cut]]:
+def _real_cuts(layout: Layout, shape: tuple[int, ...]) -> list[list[Split]]:
     return [[cut for cut in along if cut.parts > 1] for along in layout._cuts(shape)] or [[]]
 
 
@@ -193,7 +193,7 @@ def _pending(layout: Layout) -> dict[int, str]:
     return {axis: p.reduce_op for axis, p in placements if isinstance(p, Partial) and layout.mesh_shape[axis] > 1}
 
 
-def _scatter(shape: Sequence[int], mesh_shape: Sequence[int], cuts: list[list[Cut]]) -> list[list[Cut]]:
+def _scatter(shape: Sequence[int], mesh_shape: Sequence[int], cuts: list[list[Split]]) -> list[list[Split]]:
     """`cuts`, and one more for each axis that has none: along the first dimension that it splits most evenly."""
     cuts = [list(along) for along in cuts]
     used = {cut.axis for along in cuts for cut in along}
@@ -203,11 +203,11 @@ def _scatter(shape: Sequence[int], mesh_shape: Sequence[int], cuts: list[list[Cu
                 -(-size // math.prod(cut.parts for cut in along)) for size, along in zip(shape, cuts, strict=True)
             ]
             largest = [-(-length // parts) / max(length, 1) for length in lengths]
-            cuts[largest.index(min(largest))].append(Cut(axis, parts, 1))
+            cuts[largest.index(min(largest))].append(Split(axis, parts, 1))
     return cuts
 
 
-def windows(shape: Sequence[int], limit: int) -> list[Window]:
+def slabs(shape: Sequence[int], limit: int) -> list[Slab]:
     """Windows that cut any box within `shape` into boxes of at most `limit` elements."""
     choices = []
     for dim, size in enumerate(shape):

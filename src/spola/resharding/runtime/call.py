@@ -10,8 +10,8 @@ from torch.distributed.tensor import Placement, Replicate
 from spola.compat.dtensor import AsyncCollectiveTensor
 from spola.memory.tensors import memory_problem
 from spola.resharding.planner.route import Route
-from spola.resharding.runtime.executor import Job, check_dtype, check_scratch, execute
-from spola.resharding.runtime.handshake import Meeting, record_of
+from spola.resharding.runtime.executor import Task, check_dtype, check_scratch, execute
+from spola.resharding.runtime.handshake import Handshake, repeats_of
 from spola.resharding.runtime.patterns import Setting, choose, recognise
 from spola.resharding.runtime.transport import backend_of, empty, usual_device
 
@@ -27,26 +27,26 @@ class Call(NamedTuple):
 
     def run(self, route: Route, local: torch.Tensor, needs_grad: bool) -> tuple[torch.Tensor, bool]:
         """The rank's target shard, and whether it has to join backward."""
-        meeting = self._meet(route, local, needs_grad and torch.is_grad_enabled())
+        handshake = self._begin(route, local, needs_grad and torch.is_grad_enabled())
         held, shape = route.local_shapes(self.rank)
-        if meeting is not None and meeting.open_terms:
-            local = local.new_empty(held, dtype=getattr(torch, meeting.terms["the dtype"].removeprefix("torch.")))
+        if handshake is not None and handshake.open_terms:
+            local = local.new_empty(held, dtype=getattr(torch, handshake.terms["the dtype"].removeprefix("torch.")))
         elif local.shape != held:  # Any empty tensor will do for an empty shard.
             local = local.new_empty(held)
         if route.changes_nothing:
             result = local
         else:
             result = empty(shape, local.dtype, local.device)
-            if meeting is not None:
-                self._move(Job(route, local, result, fresh=True), meeting)
-        if meeting is not None:
-            if not meeting.agreed:
-                meeting.agree()
-            needs_grad = meeting.needs_grad
+            if handshake is not None:
+                self._move(Task(route, local, result, fresh=True), handshake)
+        if handshake is not None:
+            if not handshake.agreed:
+                handshake.agree()
+            needs_grad = handshake.needs_grad
             # A rank outside the source would have to hear the dtype again.
-            if meeting.terms and route.is_silent and len(route.ranks) == len(route.source.ranks):
+            if handshake.terms and route.is_silent and len(route.ranks) == len(route.source.ranks):
                 assert self.group is not None
-                record_of(self.group).known.add(route.key)
+                repeats_of(self.group).known.add(route.key)
         return result, needs_grad and torch.is_grad_enabled()
 
     def refuse(self, problem: ValueError, ranks: Iterable[int], device: torch.device) -> NoReturn:
@@ -54,15 +54,15 @@ class Call(NamedTuple):
         size = 1 if self.group is None else self.group.size()
         ranks = tuple(rank for rank in ranks if rank < size)
         if self.check is not False and self.rank in ranks:
-            Meeting(self.group, self.rank, ranks, device, {}).agree(problem)
+            Handshake(self.group, self.rank, ranks, device, {}).agree(problem)
         raise problem
 
-    def _meet(self, route: Route, local: torch.Tensor, needs_grad: bool) -> Meeting | None:
+    def _begin(self, route: Route, local: torch.Tensor, needs_grad: bool) -> Handshake | None:
         """Checks this rank's values, and tells the others if they are bad. None if it has nothing to do."""
         group, rank, ranks = self.group, self.rank, route.ranks
         size = 1 if group is None else group.size()
         agreed = group is None or (self.check is not None and not self.check)
-        if group is not None and self.check is None and route.key in (record := record_of(group)).known:
+        if group is not None and self.check is None and route.key in (record := repeats_of(group)).known:
             record.repeat(route, local.dtype)
             agreed = True
         # The empty tensor of a rank outside the source may have any type.
@@ -88,21 +88,21 @@ class Call(NamedTuple):
             {} if agreed else route.terms | {"the dtype": str(local.dtype), "scratch_bytes": str(self.scratch_bytes)}
         )
         device = usual_device(group) if local.is_meta else local.device
-        meeting = Meeting(group, rank, ranks, device, terms, ("the dtype",) * outsider, needs_grad, agreed)
+        handshake = Handshake(group, rank, ranks, device, terms, ("the dtype",) * outsider, needs_grad, agreed)
         if problem is not None or outsider:
-            meeting.agree(problem)
-        meeting.parcel_bytes = self.scratch_bytes // (8 * len(ranks))
-        return meeting
+            handshake.agree(problem)
+        handshake.parcel_bytes = self.scratch_bytes // (8 * len(ranks))
+        return handshake
 
-    def _move(self, job: Job, meeting: Meeting) -> None:
+    def _move(self, job: Task, handshake: Handshake) -> None:
         axis, patterns = recognise(job.route)
         if patterns and self.axis_group is not None:
             group = self.axis_group(axis)
             setting = Setting(job.route, backend_of(group, job.source.device), job.source.dtype, self.scratch_bytes)
             if pattern := choose(setting):
-                meeting.agree()
+                handshake.agree()
                 return pattern.run(job, setting, self.rank, group)
-        execute([job], meeting, self.scratch_bytes)
+        execute([job], handshake, self.scratch_bytes)
 
 
 def check_local(route: Route, local: torch.Tensor, rank: int, side: int = 0) -> None:

@@ -21,7 +21,7 @@ _REDUCE: dict[str | None, _Land] = {
 }
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     """Fills the local tensor `target` from `source`. `fresh` says that no other job writes to its memory."""
 
     route: Route
@@ -64,11 +64,11 @@ def check_dtype(route: Route, dtype: torch.dtype) -> None:
         )
 
 
-def execute(jobs: Sequence[Job], peers: Peers, scratch_bytes: int) -> None:
+def execute(jobs: Sequence[Task], peers: Peers, scratch_bytes: int) -> None:
     """Every rank of `peers` calls this, with the same routes and types in the same order."""
     # A quarter for the middles and one for the messages. The rest is for torch, which widens a term before adding it.
     budget = scratch_bytes // 4 if any(job.needs_middle for job in jobs) else scratch_bytes
-    batch: list[tuple[Job, Pass]] = []
+    batch: list[tuple[Task, Pass]] = []
     room = budget
     for job in jobs:
         route, limit, cost = job.route, None, 0
@@ -86,7 +86,7 @@ def execute(jobs: Sequence[Job], peers: Peers, scratch_bytes: int) -> None:
     _run_batch(batch, peers, budget)
 
 
-def _run_batch(batch: list[tuple[Job, Pass]], peers: Peers, scratch_bytes: int) -> None:
+def _run_batch(batch: list[tuple[Task, Pass]], peers: Peers, scratch_bytes: int) -> None:
     reductions, deliveries = Traffic(), Traffic()
     origins = [job.source if work.reduce is None else _start_total(job, work, reductions) for job, work in batch]
     reductions.carry(peers, scratch_bytes)
@@ -99,7 +99,7 @@ def _run_batch(batch: list[tuple[Job, Pass]], peers: Peers, scratch_bytes: int) 
     deliveries.carry(peers, scratch_bytes)
 
 
-def _start_total(job: Job, work: Pass, traffic: Traffic) -> torch.Tensor:
+def _start_total(job: Task, work: Pass, traffic: Traffic) -> torch.Tensor:
     """The tensor in which this rank reduces its share, holding its own term so far."""
     assert work.reduce is not None
     total = empty(work.middle, job.total_dtype, job.source.device) if job.needs_middle else job.target

@@ -23,7 +23,7 @@ _SHOWN_CHARACTERS = 400
 
 
 @dataclass
-class Meeting(Peers):
+class Handshake(Peers):
     """Peers who compare their `terms` in `agree`, or else on their first swap.
 
     Each sends the others a header: a digest of its terms, and a bit for each rank that it expects. Only if headers
@@ -62,7 +62,9 @@ class Meeting(Peers):
             if not self.agreed and len(self.ranks) > 1:
                 assert self.group is not None
                 trouble = problem and str(problem)
-                terms = {"the repeated plans that sent nothing": record_of(self.group).take_repeats(self.ranks)}
+                terms = {
+                    "the earlier calls that only sliced local tensors": repeats_of(self.group).take_repeats(self.ranks)
+                }
                 terms |= self.terms
                 unanimous, ranks = self._compare(_digest(trouble, self.needs_grad, *terms.items()), parcels)
                 if not unanimous:
@@ -187,7 +189,7 @@ def _shown(value: str) -> str:
     return value if len(value) <= 2 * half else f"{value[:half]} ... {value[-half:]}"
 
 
-class Record:
+class Repeats:
     """Later runs of such a plan are noted, and ranks compare their notes when they next compare a call.
 
     Without that, a rank that slices while the others send would pair its next call with their last.
@@ -213,8 +215,8 @@ class Record:
         return f"{count} (#{chain % 2**32:08x}), the last {shape} of {dtype} from {source} to {target}"
 
 
-_RECORDS: WeakKeyDictionary[dist.ProcessGroup, Record] = WeakKeyDictionary()
+_REPEATS: WeakKeyDictionary[dist.ProcessGroup, Repeats] = WeakKeyDictionary()
 
 
-def record_of(group: dist.ProcessGroup) -> Record:
-    return _RECORDS.get(group) or _RECORDS.setdefault(group, Record())
+def repeats_of(group: dist.ProcessGroup) -> Repeats:
+    return _REPEATS.get(group) or _REPEATS.setdefault(group, Repeats())

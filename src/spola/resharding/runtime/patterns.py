@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from spola.compat.distributed import all_gather_single, reduce_scatter_single
-from spola.resharding.planner.layout import Cut
-from spola.resharding.planner.route import Piece, Route, windows
-from spola.resharding.runtime.executor import Job, box
+from spola.resharding.planner.layout import Split
+from spola.resharding.planner.route import Piece, Route, slabs
+from spola.resharding.runtime.executor import Task, box
 from spola.resharding.runtime.transport import empty
 
 _OPERATIONS: dict[str | None, Any] = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -37,7 +37,7 @@ class Pattern(NamedTuple):
     when: str
     fits: Callable[[Route], bool]
     suits: Callable[[Setting], bool]
-    run: Callable[[Job, Setting, int, Any], None]
+    run: Callable[[Task, Setting, int, Any], None]
 
 
 def changed_axis(route: Route) -> int | None:
@@ -55,21 +55,21 @@ def changed_axis(route: Route) -> int | None:
     return axis if source == target and rising else None
 
 
-def _cuts(route: Route) -> tuple[list[list[Cut]], list[list[Cut]]]:
+def _cuts(route: Route) -> tuple[list[list[Split]], list[list[Split]]]:
     return route.source_cuts, route.target_cuts
 
 
-def _is_last(along: list[Cut], axis: int | None) -> bool:
+def _is_last(along: list[Split], axis: int | None) -> bool:
     return bool(along) and along[-1].axis == axis and along[-1].groups == 1
 
 
-def _split_dim(route: Route, cuts: list[list[Cut]]) -> int | None:
+def _split_dim(route: Route, cuts: list[list[Split]]) -> int | None:
     """The dimension that the changed axis cuts."""
     axis = changed_axis(route)
     return next((dim for dim, along in enumerate(cuts) if _is_last(along, axis)), None)
 
 
-def _is_even(route: Route, cuts: list[list[Cut]], dim: int | None) -> bool:
+def _is_even(route: Route, cuts: list[list[Split]], dim: int | None) -> bool:
     return dim is not None and route.shape[dim] % math.prod(cut.parts * cut.groups for cut in cuts[dim]) == 0
 
 
@@ -123,7 +123,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _run_all_gather(job: Job, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
+def _run_all_gather(job: Task, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
     own = job.target.chunk(group.size())[group.rank()]
     all_gather_single(_bytes(job.target), _bytes(own.copy_(job.source)), group)
 
@@ -135,18 +135,18 @@ def _turns(setting: Setting, rank: int) -> list[tuple[list[Piece | None], list[P
     part = route.passes(rank, None)[0].deliver
     sides = (part.sends + [held for held, _ in part.copies], part.receives + [needed for _, needed in part.copies])
     turns = []
-    for window in windows(list(map(min, *_largest_shards(route))), _room(setting)):
+    for slab in slabs(list(map(min, *_largest_shards(route))), _room(setting)):
         sends: list[Piece | None] = [None] * route.source.mesh_shape[axis]
         turns.append((sends, sends.copy()))
         for places, pieces in zip(turns[-1], sides, strict=True):
             for piece in pieces:
                 coordinate = route.source.coordinate(piece.peer)
                 assert coordinate is not None
-                places[coordinate[axis]] = piece.within(window)
+                places[coordinate[axis]] = piece.within(slab)
     return turns
 
 
-def _run_all_to_all(job: Job, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
+def _run_all_to_all(job: Task, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
     for sends, receives in _turns(setting, rank):
         group.alltoall(_views(job.target, receives), _views(job.source, sends), _BLOCKING)
 
@@ -155,12 +155,12 @@ def _views(local: torch.Tensor, pieces: list[Piece | None]) -> list[torch.Tensor
     return [local.new_empty(0) if piece is None else box(local, piece) for piece in pieces]
 
 
-def _run_all_reduce(job: Job, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
+def _run_all_reduce(job: Task, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
     dist.all_reduce(job.target.copy_(job.source), _OPERATIONS[job.route.reduction], group)
     _average(job)
 
 
-def _run_reduce_scatter(job: Job, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
+def _run_reduce_scatter(job: Task, setting: Setting, rank: int, group: dist.ProcessGroup) -> None:
     dim = next(dim for dim, size in enumerate(job.target.shape) if size != job.source.shape[dim])
     terms = job.source.unflatten(dim, (group.size(), -1)).movedim(dim, 0)
     if not terms.is_contiguous():
@@ -169,7 +169,7 @@ def _run_reduce_scatter(job: Job, setting: Setting, rank: int, group: dist.Proce
     _average(job)
 
 
-def _average(job: Job) -> None:
+def _average(job: Task) -> None:
     if job.route.divisor > 1:
         job.target.div_(job.route.divisor)
 

@@ -9,8 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from spola.train.data.describe import describe_data
 from spola.train.data.inputs import Inputs
-from spola.train.data.summary import describe_data
 from spola.train.step.trainer import Trainer
 
 _SECONDS_BETWEEN_LINES = 10

@@ -18,39 +18,6 @@ from spola.train.settings import Settings
 _WANDB_ID = "wandb.id"
 
 
-@dataclass(frozen=True)
-class Log:
-    metrics: StepLog
-    exchange: StepLog
-    trackers: list[Tracker]
-
-    def append(self, record: dict[str, Any], exchanged: dict[str, Any] | None) -> None:
-        self.metrics.append(record)
-        if exchanged is not None:
-            self.exchange.append(exchanged)
-        for tracker in self.trackers:
-            tracker.log(record["step"], scalars(record))
-
-    def persist(self) -> None:
-        """A checkpoint's thread calls this, so that no checkpoint is ever ahead of the log."""
-        self.metrics.persist()
-        self.exchange.persist()
-        for tracker in self.trackers:
-            tracker.flush()
-
-
-@contextlib.contextmanager
-def open_log(settings: Settings, output: Output, step: int) -> Iterator[Log]:
-    """For the steps after `step`. Only rank 0 calls."""
-    with contextlib.ExitStack() as stack:
-        opened = []
-        if settings.tensorboard:
-            opened.append(stack.enter_context(tensorboard(output.nearby, step)))
-        if settings.wandb:
-            opened.append(stack.enter_context(weights_and_biases(settings, output.folder, output.nearby, step)))
-        yield Log(output.metrics, output.exchange, opened)
-
-
 class Tracker(NamedTuple):
     log: Callable[[int, dict[str, float]], object]
     flush: Callable[[], object] = lambda: None
@@ -113,3 +80,36 @@ def weights_and_biases(settings: Settings, out: Folder, folder: Path, step: int)
             yield Tracker(log)
     finally:
         wandb.teardown()  # A rank is ended without its exit handlers, which would leave the service running.
+
+
+@dataclass(frozen=True)
+class Log:
+    metrics: StepLog
+    exchange: StepLog
+    trackers: list[Tracker]
+
+    def append(self, record: dict[str, Any], exchanged: dict[str, Any] | None) -> None:
+        self.metrics.append(record)
+        if exchanged is not None:
+            self.exchange.append(exchanged)
+        for tracker in self.trackers:
+            tracker.log(record["step"], scalars(record))
+
+    def persist(self) -> None:
+        """A checkpoint's thread calls this, so that no checkpoint is ever ahead of the log."""
+        self.metrics.persist()
+        self.exchange.persist()
+        for tracker in self.trackers:
+            tracker.flush()
+
+
+@contextlib.contextmanager
+def open_log(settings: Settings, output: Output, step: int) -> Iterator[Log]:
+    """For the steps after `step`. Only rank 0 calls."""
+    with contextlib.ExitStack() as stack:
+        opened = []
+        if settings.tensorboard:
+            opened.append(stack.enter_context(tensorboard(output.nearby, step)))
+        if settings.wandb:
+            opened.append(stack.enter_context(weights_and_biases(settings, output.folder, output.nearby, step)))
+        yield Log(output.metrics, output.exchange, opened)

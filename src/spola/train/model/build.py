@@ -29,7 +29,7 @@ from spola.parallel.mesh import Mesh, mesh_of
 from spola.parallel.plan import plan
 from spola.parallel.recipe import Recipe
 from spola.parallel.weights import Source
-from spola.parallel.weights.initialise import Drawn
+from spola.parallel.weights.drawn import Drawn
 from spola.parallel.weights.pretrained import Pretrained
 from spola.train.model.trained import freeze_all_but, weights_to_adapt
 from spola.train.model.vocabulary import original_tokenizer

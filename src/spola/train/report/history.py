@@ -28,7 +28,7 @@ class Resume(NamedTuple):
 
 
 @dataclass
-class Load:
+class ExpertLoad:
     """The rows of each expert over some steps, as [layers, experts]. A layer with fewer experts ends in NaN."""
 
     first: int
@@ -54,8 +54,8 @@ class History:
         self.resumes: list[Resume] = []
         self.ranks: int | None = None
         self.layers: list[str] = []
-        self.whole_load: Load | None = None
-        self.last_load: Load | None = None
+        self.whole_load: ExpertLoad | None = None
+        self.last_load: ExpertLoad | None = None
         self.waits: dict[int, Waits] = {}
         names = folder.names()
         if NAME not in names:
@@ -90,8 +90,8 @@ class History:
             rows = np.full((len(self.layers), max(map(len, line["expert_rows"]))), np.nan)
             for row, counts in zip(rows, line["expert_rows"], strict=True):
                 row[: len(counts)] = counts
-            self.last_load, before = Load(step - steps + 1, step, rows), self.whole_load
-            self.whole_load = self.last_load if before is None else Load(before.first, step, before.rows + rows)
+            self.last_load, before = ExpertLoad(step - steps + 1, step, rows), self.whole_load
+            self.whole_load = self.last_load if before is None else ExpertLoad(before.first, step, before.rows + rows)
         waits = self.waits.setdefault(ranks, Waits(together, np.zeros_like(seconds)))
         waits.seconds += seconds
         waits.steps += steps

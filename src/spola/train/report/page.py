@@ -9,7 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from spola.train.report.history import Curve, History, Load, Waits
+from spola.train.report.history import Curve, ExpertLoad, History, Waits
 
 _POINTS = 2000  # Of a curve. Beyond it, neighbouring steps share a point.
 _LABELLED_RESUMES = 8
@@ -154,7 +154,7 @@ def _load_section(history: History) -> str:
     return _section("Expert load", note, figure, wide=True)
 
 
-def _draw_load(load: Load) -> go.Heatmap:
+def _draw_load(load: ExpertLoad) -> go.Heatmap:
     shares = load.rows / np.maximum(np.nanmean(load.rows, axis=1, keepdims=True), 1e-9)
     return go.Heatmap(
         z=np.log2(np.clip(shares, 1 / 4, 4)),

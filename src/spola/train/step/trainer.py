@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -11,13 +12,13 @@ from transformers import PreTrainedConfig
 
 from spola.data import Batch
 from spola.exchange import Exchange
+from spola.interrupts import STOP_SIGNALS
 from spola.models.seeds import derive_seed
 from spola.parallel.build import ParallelModel
 from spola.parallel.step.update import Update
 from spola.train.model.build import Blueprint, build_mesh
 from spola.train.recipe import micro_batch_of, recipe_of
 from spola.train.settings import Settings
-from spola.train.signals import any_signal, count_signals
 from spola.train.step.objective import Objective
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -98,9 +99,20 @@ class Trainer:
             (self.objective.loss(batch[start : start + micro_batch]) * update.loss_scale).backward()
         update.settle()
         update.unscale(1 / update.loss_scale)
-        signals = count_signals(caught, self.mesh.device)
+        signals = self._signal_flags(caught)
         norm = update.clip(self.settings.clip or math.inf, sums := torch.cat([signals, self.objective.own_sums()]))
-        return StepResult(self.objective.end(sums[len(signals) :]), norm, any_signal(sums[: len(signals)]))
+        return StepResult(self.objective.end(sums[len(signals) :]), norm, _any_signal(sums[: len(signals)]))
+
+    def agree_on_signal(self, caught: Container[int]) -> int:
+        """The signal that some rank has caught, or 0. Collective."""
+        return _any_signal(self.mesh.sum_all(self._signal_flags(caught)))
+
+    def _signal_flags(self, caught: Container[int]) -> Tensor:
+        return torch.tensor([number in caught for number in STOP_SIGNALS], dtype=torch.float64, device=self.mesh.device)
+
+
+def _any_signal(flags: Tensor) -> int:
+    return int(max(compress(STOP_SIGNALS, flags.tolist()), default=0))
 
 
 def _by_decay(parallel: ParallelModel) -> dict[bool, list[Tensor]]:

@@ -17,7 +17,7 @@ from spola.terminal import say
 
 
 @dataclass(frozen=True)
-class Job:
+class Program:
     """The arguments of `launch`."""
 
     function: Callable[..., Any]
@@ -39,16 +39,16 @@ class Job:
         return self.function(*self.args)
 
 
-def run_as_one_rank(job: Job, place: Place) -> Any:
+def run_as_one_rank(program: Program, place: Place) -> Any:
     """Rank 0 gets the result, and the others None. Of the ranks that fail, only the first says why."""
     try:
-        store = meet(place, dist.default_pg_timeout if job.timeout is None else timedelta(seconds=job.timeout))
+        store = meet(place, dist.default_pg_timeout if program.timeout is None else timedelta(seconds=program.timeout))
     except dist.DistError as error:
         sys.exit(str(error))
     try:
-        result = job.run(place, store)
+        result = program.run(place, store)
     except Exception as error:
-        failure = describe_error(error, place.rank, job.memory_advice)
+        failure = describe_error(error, place.rank, program.memory_advice)
         if failure.cause == Cause.BUG:
             sys.exit(failure.message)
         with contextlib.suppress(dist.DistError):  # The store may have gone with the rank that failed.

@@ -5,7 +5,6 @@ import fcntl
 import hashlib
 import json
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 
 from spola.data.cache import checksums
 from spola.data.cache.checksums import CheckedReader, write_checksums
-from spola.storage.writers import WRITER, has_ended, new_writer
+from spola.storage.writers import is_abandoned, new_writer
 from spola.terminal import say
 
 Facts = dict[str, Any]
@@ -30,7 +29,6 @@ READING_VERSION = 3
 
 TAG = "CACHEDIR.TAG"
 """The conventional mark of a cache's folder, which backup tools know too."""
-_ABANDONED_AFTER = 3600  # Seconds in which a writer has written to none of its files.
 
 
 def cache_folder(cache: str | os.PathLike[str] | None) -> Path:
@@ -202,13 +200,11 @@ def publish(file: IO[bytes], path: Path) -> None:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes the files of writers that have died on this host, or have long been silent on any."""
     writers = defaultdict(list)
     for path in folder.glob("*.partial"):
         writers[path.name.partition(".")[0]].append(path)
     for writer, paths in writers.items():
         with contextlib.suppress(OSError):  # The writer has just finished, or the files are another user's.
-            is_silent = time.time() - max(path.stat().st_mtime for path in paths) > _ABANDONED_AFTER
-            if is_silent or (re.fullmatch(WRITER, writer) and has_ended(writer)):
+            if is_abandoned(writer, time.time() - max(path.stat().st_mtime for path in paths)):
                 for path in paths:
                     path.unlink()
