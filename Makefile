@@ -55,7 +55,7 @@ TORCH ?= 2.14.1
 test-torch:  ## The backend's and the exchange's tests on another torch, in an environment of its own (several GB)
 	$(PYTHON) -m venv .venv-$(TORCH)
 	.venv-$(TORCH)/bin/python -m pip install --quiet torch==$(TORCH) pytest pytest-timeout .
-	.venv-$(TORCH)/bin/python -m pytest tests/backend tests/channel tests/exchange
+	.venv-$(TORCH)/bin/python -m pytest tests/compat/test_torch.py tests/backend tests/channel tests/group tests/exchange
 
 test-kernels: install  ## Compile the Triton kernels for many more types and shapes; needs no GPU
 	SPOLA_TEST_ALL_KERNELS=1 $(PY) -m pytest --timeout 1200 tests/exchange/test_compilation.py

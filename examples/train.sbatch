@@ -16,7 +16,7 @@ ranks=${RANKS_PER_NODE:-8}
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 # Tokens stay within a node, and every rank holds only its shard of the weights and the optimizer.
-# A script that calls fleet.init() needs no torchrun: `srun python script.py`, with a task for each GPU, is enough.
+# torchrun is optional: with a task for each GPU, `srun spola train ...` or `srun python script.py` is enough.
 srun --kill-on-bad-exit torchrun --nnodes "${#hosts[@]}" --nproc-per-node "$ranks" \
     --rdzv-backend c10d --rdzv-endpoint "${hosts[0]}:${MASTER_PORT:-29400}" --rdzv-id "$SLURM_JOB_ID" \
     -m spola train --expert-parallel "$ranks" --sharding $((ranks * ${#hosts[@]})) --recompute --dtype bfloat16 "$@"
