@@ -21,25 +21,30 @@ from spola.import_hooks import after_import
 
 if TYPE_CHECKING:
     from spola.channel.window import Window as Window
-    from spola.checkpoint import CheckpointError as CheckpointError
-    from spola.checkpoint import load_checkpoint as load_checkpoint
-    from spola.checkpoint import save_checkpoint as save_checkpoint
+    from spola.checkpoint import (
+        CheckpointError as CheckpointError,
+        load_checkpoint as load_checkpoint,
+        save_checkpoint as save_checkpoint,
+    )
     from spola.data import DistributedBatchSampler as DistributedBatchSampler
-    from spola.exchange import Exchange as Exchange
-    from spola.exchange import Pending as Pending
-    from spola.exchange import Quant as Quant
-    from spola.exchange import Routed as Routed
-    from spola.exchange import Stats as Stats
-    from spola.exchange import balance as balance
+    from spola.exchange import (
+        Exchange as Exchange,
+        Pending as Pending,
+        Quant as Quant,
+        Routed as Routed,
+        Stats as Stats,
+        balance as balance,
+    )
     from spola.group.errors import PeerError as PeerError
     from spola.memory.pool import release_memory as release_memory
     from spola.models.moe import MoE as MoE
-    from spola.parallel.expert_placement import expert_loads as expert_loads
-    from spola.parallel.expert_placement import place_experts as place_experts
-    from spola.resharding import Layout as Layout
-    from spola.resharding import plan_reshard as plan_reshard
-    from spola.resharding import reshard as reshard
-    from spola.resharding import reshard_into as reshard_into
+    from spola.parallel.expert_placement import expert_loads as expert_loads, place_experts as place_experts
+    from spola.resharding import (
+        Layout as Layout,
+        plan_reshard as plan_reshard,
+        reshard as reshard,
+        reshard_into as reshard_into,
+    )
 
 # Public names load on first use, which keeps `import spola` quick.
 _PUBLIC = {

@@ -6,8 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.tensor import Shard
 
-from spola.checkpoint import Checkpoints, export_model, save_checkpoint
-from spola.checkpoint import export as export_module
+from spola.checkpoint import Checkpoints, export as export_module, export_model, save_checkpoint
 from spola.checkpoint.reader import Reader
 from spola.cli import main
 from spola.data import byte_tokenizer

@@ -10,8 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from spola.checkpoint import load_checkpoint, save_checkpoint
-from spola.checkpoint import reader as reader_module
+from spola.checkpoint import load_checkpoint, reader as reader_module, save_checkpoint
 from tests.checkpoint.models import Net, adamw, assert_same, lay_out, mesh_of, spread, step, trained
 
 ROUNDING = 1e-6  # Vector code rounds a shard's last elements otherwise than the same ones in a whole tensor.

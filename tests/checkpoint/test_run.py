@@ -16,8 +16,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from spola.checkpoint import CheckpointError, Checkpoints, load_checkpoint, save_checkpoint, snapshot
-from spola.checkpoint import save as save_module
+from spola.checkpoint import (
+    CheckpointError,
+    Checkpoints,
+    load_checkpoint,
+    save as save_module,
+    save_checkpoint,
+    snapshot,
+)
 from spola.checkpoint.manifest import read_manifest, write_manifest
 from spola.storage import Folder
 from tests.checkpoint.models import assert_same, flip, on_first_rank, step, trained

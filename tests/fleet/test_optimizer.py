@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spola
 from spola import fleet
-from spola.parallel.step import buckets
+from spola.parallel.step import gradients
 from tests.fleet import loops
 from tests.fleet.loops import CLIP, LR, assert_same, batch, build, distribute, share, start, summed_loss
 
@@ -90,7 +90,7 @@ def test_a_merge_communicates_and_updates_only_on_its_last_step_and_may_keep_the
 @two_ranks
 def test_buckets_leave_while_backward_runs_in_one_order_whatever_a_rank_has_used():
     start(ep=2)
-    with mock.patch.object(buckets, "BUCKET_BYTES", 200):
+    with mock.patch.object(gradients, "BUCKET_BYTES", 200):
         plain, model = distribute("moe")
         model.idle.requires_grad_(False), plain.idle.requires_grad_(False)
         loss = mean_loss(model, 0)

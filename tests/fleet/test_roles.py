@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from spola.fleet import job
 from spola.fleet.host_collectives import barrier_worker, util
-from spola.fleet.roles import PaddleCloudRoleMaker, UserDefinedRoleMaker
+from spola.fleet.job import PaddleCloudRoleMaker, UserDefinedRoleMaker
 from spola.group.join import meet, own_gpu
 from spola.group.launchers import Place, Role
 from tests.fleet.jobs import free_ports, launched, server_variables

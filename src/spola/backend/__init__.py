@@ -18,7 +18,7 @@ def _create(options: Any, _backend_options: object) -> "ProcessGroup":
     import torch.distributed as dist
 
     from spola.backend.group import Group
-    from spola.group.rendezvous import team_from_store
+    from spola.group.join import team_from_store
 
     names = options.global_ranks_in_group or list(range(options.group_size))
     arguments = options.store, options.group_rank, names, options.timeout.total_seconds()

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_any_only as tree_any_only
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import (
+    tree_any_only as tree_any_only,
+    tree_leaves as tree_leaves,
+    tree_map_only as tree_map_only,
+)
 
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 """Where the wrappers of `torch.compile` and of activation checkpointing keep the module."""

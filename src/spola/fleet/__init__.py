@@ -5,6 +5,8 @@ from spola.fleet.embedding import SparseEmbedding
 from spola.fleet.fs import FileSystem, HDFSClient, LocalFS
 from spola.fleet.host_collectives import barrier_worker, util
 from spola.fleet.job import (
+    PaddleCloudRoleMaker,
+    UserDefinedRoleMaker,
     is_first_worker,
     is_server,
     is_worker,
@@ -19,7 +21,6 @@ from spola.fleet.job import (
 from spola.fleet.model import distributed_model, load_model
 from spola.fleet.multislot import Bags, Slot
 from spola.fleet.optimizer import DistributedOptimizer, distributed_optimizer
-from spola.fleet.roles import PaddleCloudRoleMaker, UserDefinedRoleMaker
 from spola.fleet.servers import init_server, init_worker, run_server, save_tables, stop_worker
 from spola.fleet.state import data_index, data_num, device, init, loss_scale
 from spola.group.launchers import Role

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from spola.fleet import job
-from spola.fleet.roles import RoleMaker
+from spola.fleet.job import RoleMaker
 from spola.group.team import team_of
 from spola.parallel.mesh import Mesh, mesh_of
 from spola.parallel.recipe import Degrees, Recipe

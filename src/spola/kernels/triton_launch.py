@@ -1,4 +1,4 @@
-"""Starts a kernel on its tensors' GPU, or in Triton's interpreter."""
+"""What all Triton kernels share: starting on their tensors' GPU or in the interpreter, and rounding as torch does."""
 
 import threading
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -42,3 +43,22 @@ def tile(count: int, width: int, columns: int, elements: int) -> tuple[int, int]
         return max(1, min(max(16, power_of_two(count) // 2), (1 << 18) // columns)), columns
     columns = min(power_of_two(width), columns)
     return max(1, min(elements // columns, 128)), columns
+
+
+@triton.jit
+def widen(value: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    if value.dtype == tl.bfloat16:
+        value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return value.to(WIDE)
+
+
+@triton.jit
+def narrow(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """To nearest, ties to even."""
+    if tl.bfloat16 == TYPE:
+        bits = value.to(tl.uint32, bitcast=True)
+        upper = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = upper.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(TYPE)
+    return result

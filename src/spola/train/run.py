@@ -12,7 +12,7 @@ import transformers
 from spola.arguments import flag
 from spola.checkpoint import Checkpoints
 from spola.data import Examples, Mixture
-from spola.data.cache.files import READING_VERSION
+from spola.data.cache import READING_VERSION
 from spola.group.team import team_of
 from spola.interrupts import handling_stop_signals
 from spola.parallel.recipe import Recipe

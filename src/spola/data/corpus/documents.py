@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from spola.data.batch import Batch, sample_number
-from spola.data.cache.files import CachedFile
+from spola.data.cache import CachedFile
 from spola.data.corpus.notes import Notes
 from spola.data.formats.records import Text, Tokens
 from spola.data.text.tokenizer import CHARACTERS_AT_ONCE, Encoder

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from spola.data.batch import IGNORED, Batch, sample_number
-from spola.data.cache.files import CachedFile
+from spola.data.cache import CachedFile
 from spola.data.corpus.notes import Notes
 from spola.data.corpus.packing import INDEX, NUMBER
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spola.arguments import argument
-from spola.data.cache.files import CachedFile, Facts, cache_folder, cached
+from spola.data.cache import CachedFile, Facts, cache_folder, cached
 from spola.data.corpus.documents import Corpus
 from spola.data.corpus.examples import Examples
 from spola.data.corpus.held_out import HeldOutError

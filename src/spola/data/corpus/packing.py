@@ -8,14 +8,12 @@ from typing import IO
 
 import numpy as np
 
-from spola.data.cache.files import CachedFile, Facts
+from spola.data.cache import CachedFile, Facts
 
 INDEX = np.dtype([("start", "<i8"), ("length", "<i8"), ("first_label", "<i8")])
 NUMBER = np.dtype("<i8")
 
-_EXAMPLES_AT_ONCE = (
-    8192  # Examples that are packed together. More would fill the samples no better, and memory stays flat.
-)
+_EXAMPLES_AT_ONCE = 8192  # Those packed together. More would fill the samples no better, and memory stays flat.
 
 
 def pack_lengths(lengths: Sequence[int], room: int) -> list[list[int]]:

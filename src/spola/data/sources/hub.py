@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spola.data.cache.files import Record
+from spola.data.cache import Record
 from spola.data.formats.readers import Found, Reading
 
 _NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]*))?(?::(\w+))?")

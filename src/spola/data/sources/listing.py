@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from spola.compat.filesystems import path_on
-from spola.data.cache.files import TAG
+from spola.data.cache import TAG
 from spola.storage.claim import is_claim
 
 _CLUTTER = {"__pycache__", "__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini"}

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from spola.arguments import argument
-from spola.data.cache.files import Facts
+from spola.data.cache import Facts
 from spola.data.corpus.documents import CorpusWriter
 from spola.data.corpus.held_out import choose_side
 from spola.data.corpus.notes import LISTED, BadRecordsError

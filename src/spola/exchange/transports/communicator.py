@@ -13,7 +13,7 @@ from spola.backend.group import Group
 from spola.exchange.background import Background
 from spola.group.deadlock import CallRecord
 from spola.group.hosts import connect
-from spola.group.rendezvous import team_from_store
+from spola.group.join import team_from_store
 from spola.group.team import Team
 
 

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spola.kernels.triton_launch import cover, launch, power_of_two
-from spola.kernels.triton_rounding import widen
+from spola.kernels.triton_launch import cover, launch, power_of_two, widen
 
 
 @triton.jit(do_not_specialize=["experts"])

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from spola.arguments import template_arguments
 from spola.data import Corpus, Examples, Mixture, byte_tokenizer, load_samples, standard_library
-from spola.data.cache.files import READING_VERSION
+from spola.data.cache import READING_VERSION
 from spola.data.corpus.notes import BadRecordsError
 from spola.data.text.tokenising import NoTokenizerError
 from spola.models.pretrained.files import weights_fingerprint

@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spola.kernels.rows.reference import wide
-from spola.kernels.triton_launch import cover, launch, tile
-from spola.kernels.triton_rounding import narrow, widen
+from spola.kernels.triton_launch import cover, launch, narrow, tile, widen
 
 _LINE = 2048  # Bytes in one access by each thread of a program's four warps.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

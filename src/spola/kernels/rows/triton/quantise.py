@@ -11,8 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spola.kernels.quant import BLOCK, Quant, scales_shape
-from spola.kernels.triton_launch import cover, launch, tile
-from spola.kernels.triton_rounding import widen
+from spola.kernels.triton_launch import cover, launch, tile, widen
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""Files that are worked out once, whoever asks and however many ask at once, and again when they are found damaged."""
+"""Files that are worked out once, whoever asks and however many ask at once, and again when they are found damaged.
+
+A second file has a checksum for each block and then the digest of the whole, so any part can be checked by itself.
+"""
 
 import contextlib
 import fcntl
@@ -6,6 +9,7 @@ import hashlib
 import json
 import os
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,13 +17,17 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from spola.data.cache import checksums
-from spola.data.cache.checksums import CheckedReader, write_checksums
+from spola.storage import DamageError
 from spola.storage.writers import is_abandoned, new_writer
 from spola.terminal import say
 
+SUFFIX = ".sums"
+
+_BLOCK = 1 << 14
+_SUM = 8  # Bytes.
 Facts = dict[str, Any]
 Build = Callable[[Sequence[IO[bytes]]], Facts]
 """Fills the files, alike each time, and gives some facts."""
@@ -29,6 +37,47 @@ READING_VERSION = 3
 
 TAG = "CACHEDIR.TAG"
 """The conventional mark of a cache's folder, which backup tools know too."""
+
+
+def write_checksums(data: IO[bytes], sums: IO[bytes]) -> str:
+    """Reads `data` from its start, and gives the digest of its content."""
+    data.seek(0)
+    whole = xxhash.xxh3_128()
+    for number, block in enumerate(iter(lambda: data.read(_BLOCK), b"")):
+        whole.update(block)
+        sums.write(xxhash.xxh3_64_digest(block, number))
+    sums.write(whole.hexdigest().encode())
+    return whole.hexdigest()
+
+
+class CheckedReader:
+    """Reads a file of `size` bytes whose content has the given `digest`. Threads and forked processes may share it.
+
+    It copies rather than maps, so the bytes that it gives are the ones that it checked, and a file that is cut while
+    it is open gives an error, not SIGBUS.
+    """
+
+    def __init__(self, path: str, size: int, digest: str) -> None:
+        self._size = size
+        self._data, self._sums = self._open(path), self._open(path + SUFFIX)
+        if os.pread(self._sums, len(digest), -(-size // _BLOCK) * _SUM) != digest.encode():
+            raise DamageError("its checksums are cut short, or are those of another file")
+
+    def _open(self, path: str) -> int:
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def read(self, start: int, size: int) -> memoryview:
+        """Fewer bytes only at the end of the file."""
+        blocks = range(start // _BLOCK, -(-min(start + size, self._size) // _BLOCK))
+        data = memoryview(os.pread(self._data, len(blocks) * _BLOCK, blocks.start * _BLOCK))
+        sums = os.pread(self._sums, len(blocks) * _SUM, blocks.start * _SUM)
+        for place, number in enumerate(blocks):
+            found = xxhash.xxh3_64_digest(data[place * _BLOCK : (place + 1) * _BLOCK], number)
+            if found != sums[place * _SUM : (place + 1) * _SUM]:
+                raise DamageError(f"the block at byte {number * _BLOCK:,} does not match its checksum")
+        return data[start % _BLOCK : start % _BLOCK + size]
 
 
 def cache_folder(cache: str | os.PathLike[str] | None) -> Path:
@@ -117,7 +166,7 @@ class _Entry:
                 # either may come last.
                 name = write_checksums(file, sums) + suffix
                 if file.tell():
-                    publish(sums, self.folder / (name + checksums.SUFFIX))
+                    publish(sums, self.folder / (name + SUFFIX))
                     publish(file, self.folder / name)
                 listed.append([name, file.tell()])
         return {"files": listed, "facts": facts}
