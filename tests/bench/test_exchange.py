@@ -6,9 +6,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.distributed.expert_parallel import AllToAllEP
 
-from spola.bench import exchange, exchange_gpu
+from spola.bench import exchange, exchange_gpu, options
 
-SHAPE = exchange.Shape(tokens=6, hidden=40, experts=4, top_k=2)
+SHAPE = exchange.Shape(tokens=6, hidden=40, experts=4)
+GIVEN = options.Exchange(top_k=2, rounds=1)
 
 
 def once_each(contenders, rounds):
@@ -18,7 +19,7 @@ def once_each(contenders, rounds):
 @pytest.mark.ranks(2)
 def test_the_cpu_benchmark_checks_and_times_every_contender():
     with mock.patch.object(exchange, "time_in_turn", once_each):
-        (record,) = exchange.measure([SHAPE], "bfloat16", "auto", 1)
+        (record,) = exchange.measure([SHAPE], GIVEN)
     assert record.keys() >= {"spola_ms", "unweighted_ms", "dispatch_ms", "int8_dispatch_ms", "transformers_ms"}
 
 
@@ -26,7 +27,7 @@ def test_the_cpu_benchmark_checks_and_times_every_contender():
 def test_the_gpu_benchmark_runs_in_tritons_interpreter():
     source = torch.zeros(720, dtype=torch.uint8)
     with mock.patch.multiple(exchange_gpu, time_in_turn=once_each, captured=lambda call: call):
-        record = exchange_gpu._measure(SHAPE, torch.bfloat16, "auto", 1, source)
+        record = exchange_gpu._measure(SHAPE, GIVEN, source)
     assert record["graph_ms"] == 1000
     assert record["gather_share"] == record["combine_share"] == (6 + 12) * 40 * 2 / (2 * 720)
 
@@ -34,6 +35,6 @@ def test_the_gpu_benchmark_runs_in_tritons_interpreter():
 @pytest.mark.ranks(2)
 def test_the_gpu_benchmarks_peer_gives_the_bits_of_transformers():
     mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("ep", "tp"))
-    inputs = SHAPE.draw(torch.bfloat16, "cpu")
+    inputs = SHAPE.draw(GIVEN, "cpu")
     expected = AllToAllEP(exchange._NoExperts(2), mesh["ep"], mesh["tp"])(*inputs)
     assert torch.equal(exchange_gpu.with_torch_operations(*inputs, SHAPE.experts), expected)

@@ -1,16 +1,15 @@
 from transformers import AutoModelForCausalLM
 
-from spola.bench.generate import Workload, measure
+from spola.bench import generate, options
 from spola.generate.source import find_source
-from spola.launch import Devices
 from tests.parallel.models import tiny_config
 
 
-def test_all_contenders_write_the_same_tokens(tmp_path):
+def test_all_contenders_write_the_same_tokens(tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
     model.save_pretrained(tmp_path)
-    workload = Workload(find_source(str(tmp_path)), 5, 3, "float32", read_bytes=1 << 20)
-    records = measure(workload, Devices("cpu", 2), rounds=1)
+    monkeypatch.setattr(generate, "_READ_BYTES", 1 << 20)
+    [(_, records)] = generate.run(options.Generate(str(tmp_path), 5, 3, "float32", rounds=1, device="cpu"))
     assert [(record["contender"], record["ranks"], record["tokens_in_common"]) for record in records] == [
         ("spola", 2, 4),
         ("spola", 1, 4),
@@ -19,4 +18,4 @@ def test_all_contenders_write_the_same_tokens(tmp_path):
         ("memory bandwidth", 2, None),
     ]
     unread = 256 * 16 + 2 * 2 * 3 * 16 * 12  # The embedding, and two of the four experts in each of two layers.
-    assert workload.step_bytes() == 4 * (model.num_parameters() - unread)
+    assert generate._step_bytes(find_source(str(tmp_path)), "float32") == 4 * (model.num_parameters() - unread)

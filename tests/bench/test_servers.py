@@ -6,7 +6,7 @@ from spola.bench import options, servers, slots
 
 @pytest.mark.ranks(2)
 def test_the_server_benchmark_fills_the_whole_table():
-    records = servers.measure(rows=1024, dim=16, batch=100, rounds=1)
+    records = servers.measure(options.Servers(rows=1024, dim=16, batch=100, rounds=1))
     assert [record["rows_and_state_MiB"] * 16 for record in records] == [1, 1, 2, 2]
     assert dist.get_rank() == 1 or all(record["known_Mrows/s"] > 0 for record in records)
 

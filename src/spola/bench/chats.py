@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class _Turn(NamedTuple):
     extra_mib: float
 
 
-def _chats(count: int) -> Iterator[list[dict[str, str]]]:
+def _write(path: Path, count: int) -> Path:
     """One to three rounds of about 300 and 900 characters of Python's own source. No two messages are the same."""
     text, chance = "".join(Path(name).read_text(errors="replace") for name in standard_library()), random.Random(0)
 
@@ -48,13 +48,10 @@ def _chats(count: int) -> Iterator[list[dict[str, str]]]:
         start = chance.randrange(len(text) - 2 * mean)
         return {"role": role, "content": text[start : start + chance.randint(mean // 4, mean * 7 // 4)].strip() or "?"}
 
-    for _ in range(count):
-        yield [m for _ in range(chance.randint(1, 3)) for m in (message("user", 300), message("assistant", 900))]
-
-
-def _write(path: Path, count: int) -> Path:
     with path.open("w") as file:
-        file.writelines(json.dumps({"messages": messages}) + "\n" for messages in _chats(count))
+        for _ in range(count):
+            chat = [m for _ in range(chance.randint(1, 3)) for m in (message("user", 300), message("assistant", 900))]
+            file.write(json.dumps({"messages": chat}) + "\n")
     return path
 
 
@@ -103,20 +100,21 @@ def _turn(contender: Callable[[Any, Path, str], _Prepare], model: str, path: Pat
     return _Turn(seconds, tokens[0], extra)
 
 
-def measure(model: str, count: int, rounds: int, folder: Path) -> list[Record]:
+def measure(given: options.Chats, folder: Path) -> list[Record]:
     """A record for each contender. Each turn is a new process with an empty cache."""
-    tokenizer, cores = read_tokenizer(model), len(os.sched_getaffinity(0))
+    tokenizer, cores = read_tokenizer(given.model), len(os.sched_getaffinity(0))
     if tokenizer is None or not tokenizer.chat_template:
-        raise ValueError(f"{model} has no tokenizer with a chat template. Give another --model.")
-    small, large = _write(folder / "small.jsonl", count), _write(folder / "large.jsonl", 10 * count)
+        raise ValueError(f"{given.model} has no tokenizer with a chat template. Give another --model.")
+    small, large = _write(folder / "small.jsonl", given.chats), _write(folder / "large.jsonl", 10 * given.chats)
     ways: dict[str, Any] = {
         "the tokenizer alone": _tokenizer_alone,
         "SFTTrainer": partial(_trl, None),
         f"SFTTrainer, {cores} processes": partial(_trl, cores),
         "spola": _spola,
     }
-    turns = take_turns({name: Contender(partial(_turn, way, model, small)) for name, way in ways.items()}, rounds)
-    turns |= take_turns({"spola, ten times the chats": Contender(partial(_turn, _spola, model, large))}, 1)
+    contenders = {name: Contender(partial(_turn, way, given.model, small)) for name, way in ways.items()}
+    turns = take_turns(contenders, given.rounds)
+    turns |= take_turns({"spola, ten times the chats": Contender(partial(_turn, _spola, given.model, large))}, 1)
     rates = {name: own[0].tokens / statistics.median(turn.seconds for turn in own) for name, own in turns.items()}
     best_peer = max(rate for name, rate in rates.items() if name.startswith("SFTTrainer"))
     return [
@@ -133,4 +131,4 @@ def measure(model: str, count: int, rounds: int, folder: Path) -> list[Record]:
 
 def run(given: options.Chats) -> Results:
     with tempfile.TemporaryDirectory(prefix="spola-bench-") as folder:
-        yield f"{given.chats:,} chats for {given.model}", measure(given.model, given.chats, given.rounds, Path(folder))
+        yield f"{given.chats:,} chats for {given.model}", measure(given, Path(folder))

@@ -114,16 +114,14 @@ def _measure(hidden: int, layers: int, rounds: int, folder: Folder, mesh: Device
         slowest = torch.tensor(seconds)
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
         ms[name] = statistics.median(slowest.tolist()) * 1000
+    others = "reserve", "first_stall", "torch_stall", "complete", "resume_start", "resume_far"
     return {
         "state_MB": sum(tensor.numel() * tensor.itemsize for tensor in _tensors(model, optimizer)) / 1e6,
         "tensors": len(held),
         "copy_ms": ms["copy"],
         "stall_ms": ms["stall"],
         "copies": ms["stall"] / ms["copy"],
-        **{
-            f"{name}_ms": ms[name]
-            for name in ("reserve", "first_stall", "torch_stall", "complete", "resume_start", "resume_far")
-        },
+        **{f"{name}_ms": ms[name] for name in others},
     }
 
 

@@ -106,19 +106,10 @@ def _measure_one(collective: str, nbytes: int, gloo: dist.ProcessGroup, mpi: Any
 
 
 def _measure(cells: Sequence[tuple[str, int]], rounds: int, mpi: Any = None) -> list[Record]:
+    """A record for each (collective, bytes)."""
     gloo = dist.new_group(backend="gloo")
     assert isinstance(gloo, dist.ProcessGroup)
     return [_measure_one(collective, nbytes, gloo, mpi, rounds) for collective, nbytes in cells]
-
-
-def measure(cells: Sequence[tuple[str, int]], ranks: int, rounds: int, with_mpi: bool) -> list[Record] | None:
-    """A record for each (collective, bytes). With Open MPI, its `mpirun` starts the ranks of all contenders."""
-    if not with_mpi:
-        return launch(_measure, cells, rounds, ranks=ranks, backend="spola", threads=1)
-    with tempfile.TemporaryDirectory() as folder:
-        mpirun(ranks, "-m", __name__, folder, json.dumps([cells, rounds]))
-        records: list[Record] = json.loads(Path(folder, "records.json").read_text())
-        return records
 
 
 def run(given: options.Collectives) -> Results:
@@ -127,12 +118,16 @@ def run(given: options.Collectives) -> Results:
     sizes = given.sizes or (64 << 10, 1 << 20, 16 << 20, 64 << 20)
     latency = [("all_reduce", 8)] if "all_reduce" in given.collectives and not given.sizes else []
     cells = [*latency, *((name, size) for name in given.collectives for size in sizes)]
-    records = measure(cells, given.ranks, given.rounds, with_mpi=not obstacle)
+    if obstacle:
+        records = launch(_measure, cells, given.rounds, ranks=given.ranks, backend="spola", threads=1)
+    else:  # Open MPI's `mpirun` starts the ranks of all contenders.
+        with tempfile.TemporaryDirectory() as folder:
+            mpirun(given.ranks, "-m", __name__, folder, json.dumps([cells, given.rounds]))
+            records = json.loads(Path(folder, "records.json").read_text())
     title = f"Collectives on {given.ranks} ranks"
     if ratios := [record["vs_mpi"] for record in (records or [])[len(latency) :] if "vs_mpi" in record]:
-        title += f"; geometric mean {statistics.geometric_mean(ratios):.2f}x Open MPI" + " from 64 KiB on" * len(
-            latency
-        )
+        title += f"; geometric mean {statistics.geometric_mean(ratios):.2f}x Open MPI"
+        title += " from 64 KiB on" if latency else ""
     yield title, records
     if any(record["#wrong"] for record in records or ()):
         sys.exit("Some results were wrong.")

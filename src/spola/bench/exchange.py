@@ -1,8 +1,7 @@
 """Dispatch and combine, beside transformers' all-to-all exchange on Gloo and one copy of the routed rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,18 +13,15 @@ from spola.bench.runner import Record, Results, extra_mib, time_in_turn
 from spola.exchange import Exchange
 from spola.launch import choose_devices, launch
 
-Transport = Literal["auto", "shared", "collective"]
 _SHAPES = ((1, 1024, 32), (128, 7168, 256), (2048, 1024, 32), (4096, 7168, 256))
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     tokens: int
     hidden: int
     experts: int
-    top_k: int
 
-    def draw(self, dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    def draw(self, given: options.Exchange, device: str) -> tuple[Tensor, Tensor, Tensor]:
         """This rank's tokens, their experts, and weights that sum to one."""
         if self.experts % dist.get_world_size():
             raise ValueError(
@@ -33,9 +29,9 @@ class Shape:
                 "experts; choose other --ranks or --experts."
             )
         torch.manual_seed(dist.get_rank())
-        x = torch.randn(self.tokens, self.hidden, dtype=dtype, device=device)
-        scores, ids = torch.randn(self.tokens, self.experts, device=device).topk(self.top_k)
-        return x, ids, scores.softmax(1).to(dtype)
+        x = torch.randn(self.tokens, self.hidden, dtype=getattr(torch, given.dtype), device=device)
+        scores, ids = torch.randn(self.tokens, self.experts, device=device).topk(given.top_k)
+        return x, ids, scores.softmax(1).to(x.dtype)
 
 
 def check_result(y: Tensor, expected: Tensor) -> None:
@@ -54,15 +50,15 @@ class _NoExperts(torch.nn.Module):
         return rows
 
 
-def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, mesh: DeviceMesh, rounds: int) -> Record:
+def _measure(shape: Shape, given: options.Exchange, mesh: DeviceMesh) -> Record:
     from transformers.distributed.expert_parallel import AllToAllEP
 
-    x, ids, weights = shape.draw(dtype, "cpu")
-    exchange = Exchange(shape.experts, transport=transport)
+    x, ids, weights = shape.draw(given, "cpu")
+    exchange = Exchange(shape.experts, transport=given.transport)
     # What experts would give: an ordinary tensor, not the one that dispatch has just written.
     results = exchange.dispatch(x, ids).rows.clone()
     peer = AllToAllEP(_NoExperts(shape.experts // mesh["ep"].size()), mesh["ep"], mesh["tp"])
-    source = x.repeat(shape.top_k, 1)
+    source = x.repeat(given.top_k, 1)
     target = torch.empty_like(source)
     contenders: dict[str, Callable[[], Tensor]] = {
         "spola": lambda: exchange.combine(results, exchange.dispatch(x, ids), weights),
@@ -73,18 +69,16 @@ def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, mesh: Devic
         "copy": lambda: target.copy_(source),
     }
     # The weights of a token sum to one, and the experts change nothing.
-    for name, factor in {"spola": 1, "unweighted": shape.top_k, "transformers": 1}.items():
+    for name, factor in {"spola": 1, "unweighted": given.top_k, "transformers": 1}.items():
         check_result(contenders[name](), x * factor)
     rounded = exchange.dispatch(x, ids, quant="int8")
     torch.testing.assert_close(rounded.dequantize()[-64:], results[-64:], rtol=0, atol=0.06)
     del rounded
 
     extra = extra_mib(contenders["spola"], results.nbytes + x.nbytes)
-    seconds = time_in_turn(contenders, rounds=rounds)
+    seconds = time_in_turn(contenders, rounds=given.rounds)
     return {
-        "tokens": shape.tokens,
-        "hidden": shape.hidden,
-        "experts": shape.experts,
+        **shape._asdict(),
         "transport": exchange.transport,
         **{f"{name}_ms": time * 1e3 for name, time in seconds.items()},
         "speedup": seconds["transformers"] / seconds["spola"],
@@ -93,23 +87,21 @@ def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, mesh: Devic
     }
 
 
-def measure(shapes: Sequence[Shape], dtype: str, transport: Transport, rounds: int) -> list[Record]:
+@torch.no_grad()
+def measure(shapes: Sequence[Shape], given: options.Exchange) -> list[Record]:
     """One record a shape. Collective over the default group, which is Gloo's."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("ep", "tp"))
-    with torch.no_grad():
-        return [_measure(shape, getattr(torch, dtype), transport, mesh, rounds) for shape in shapes]
+    return [_measure(shape, given, mesh) for shape in shapes]
 
 
 def run(given: options.Exchange) -> Results:
     from spola.bench import exchange_gpu
 
     sizes = _SHAPES if given.tokens is None else [(given.tokens, given.hidden, given.experts)]
-    shapes = [Shape(*size, given.top_k) for size in sizes]
-    if any(shape.top_k > shape.experts for shape in shapes):
+    shapes = [Shape(*size) for size in sizes]
+    if any(given.top_k > shape.experts for shape in shapes):
         raise ValueError(f"--top-k is {given.top_k}, but it must be at most the number of experts.")
     devices = choose_devices(given.device, given.ranks)
     timer, backend = (exchange_gpu.measure, devices.backend) if devices.type == "cuda" else (measure, "gloo")
-    records = launch(
-        timer, shapes, given.dtype, given.transport, given.rounds, ranks=devices.ranks, backend=backend, threads=1
-    )
+    records = launch(timer, shapes, given, ranks=devices.ranks, backend=backend, threads=1)
     yield f"Dispatch + combine, {given.dtype}, top-{given.top_k}", records

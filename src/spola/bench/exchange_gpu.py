@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spola.bench.exchange import Shape, Transport, check_result
+from spola.bench import options
+from spola.bench.exchange import Shape, check_result
 from spola.bench.runner import Record, time_in_turn
 from spola.exchange import Exchange
 
@@ -43,10 +44,10 @@ def captured(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int, source: Tensor) -> Record:
+def _measure(shape: Shape, given: options.Exchange, source: Tensor) -> Record:
     kernels = import_module("spola.kernels.rows.triton")
-    x, ids, weights = shape.draw(dtype, source.device.type)
-    exchange = Exchange(shape.experts, transport=transport, kernels="triton")
+    x, ids, weights = shape.draw(given, source.device.type)
+    exchange = Exchange(shape.experts, transport=given.transport, kernels="triton")
     results = exchange.dispatch(x, ids).rows.clone()
     places, slots, _ = kernels.sort_keys(ids, shape.experts, ids.numel())
     rows, target = kernels.spread_rows(x, places, slots, False), torch.empty_like(source)
@@ -75,14 +76,12 @@ def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int
         "gather": lambda: kernels.spread_rows(x, places, slots, False),
         "copy": lambda: target.copy_(source),
     }
-    seconds = time_in_turn({**round_trips, **others}, rounds=rounds)
+    seconds = time_in_turn({**round_trips, **others}, rounds=given.rounds)
     bandwidth = 2 * source.nbytes / seconds.pop("copy")
     least = (x.nbytes + rows.nbytes) / bandwidth  # Either kernel has to touch each token and each row once.
     order = ("spola", "unweighted", "graph", "dispatch", "int8_dispatch", "torch", "gather", "combine")
     return {
-        "tokens": shape.tokens,
-        "hidden": shape.hidden,
-        "experts": shape.experts,
+        **shape._asdict(),
         **{f"{name}_ms": seconds[name] * 1e3 if name in seconds else None for name in order},
         "speedup": seconds["torch"] / seconds["spola"],
         "copy_GB/s": bandwidth / 1e9,
@@ -91,9 +90,9 @@ def _measure(shape: Shape, dtype: torch.dtype, transport: Transport, rounds: int
     }
 
 
-def measure(shapes: Sequence[Shape], dtype: str, transport: Transport, rounds: int) -> list[Record]:
+@torch.no_grad()
+def measure(shapes: Sequence[Shape], given: options.Exchange) -> list[Record]:
     """One record a shape. Collective over the default group, whose ranks each have a GPU."""
     source = torch.randint(256, (_COPY_BYTES,), dtype=torch.uint8, device="cuda")
     card = {"card": torch.cuda.get_device_name(), "ranks": dist.get_world_size()}
-    with torch.no_grad():
-        return [card | _measure(shape, getattr(torch, dtype), transport, rounds, source) for shape in shapes]
+    return [card | _measure(shape, given, source) for shape in shapes]

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice, takewhile
 from operator import eq
@@ -16,59 +16,45 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from spola.bench import options
-from spola.bench.runner import Contender, Record, Results, take_turns, time_in_turn
+from spola.bench.runner import Contender, Results, take_turns, time_in_turn
 from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import ModelFiles, find_source
-from spola.launch import Devices, choose_devices
+from spola.launch import choose_devices
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import meta_model
 
 _WARM_UP_TOKENS = 48  # Enough to reach nearly every expert, whose pages are read on first use.
+_READ_BYTES = 1 << 29  # What each rank reads to measure the bandwidth: far more than a cache holds.
 _LIMIT = "memory bandwidth"
 
 Continue = Callable[[list[int], int, Clock], list[int]]
 
 
-@dataclass(frozen=True)
-class Workload:
-    source: ModelFiles
-    prompt_tokens: int = 256
-    new_tokens: int = 32
-    dtype: str = "bfloat16"
-    device: str = "cpu"
-    read_bytes: int = 1 << 29
-    """What each rank reads to measure the bandwidth: far more than a cache holds."""
-
-    def prompt(self) -> list[int]:
-        """English text from Python's own help, since the routing depends on what is read."""
-        tokens = self.source.tokenizer(topics["execmodel"], add_special_tokens=False, verbose=False).input_ids
-        return list(islice(cycle(tokens), self.prompt_tokens))
-
-    def step_bytes(self) -> float:
-        """The weights that a decode step must read: its own experts, and all else but the embedding."""
-        model = meta_model(self.source.config)
-        config, elements = model.config.get_text_config(), 0.0
-        for module in model.modules():
-            for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):
-                elements += weight.numel() * (config.num_experts_per_tok / len(weight) if expert_layer(module) else 1)
-        return elements * int(getattr(torch, self.dtype).itemsize)
+def _step_bytes(source: ModelFiles, dtype: str) -> float:
+    """The weights that a decode step must read: its own experts, and all else but the embedding."""
+    model = meta_model(source.config)
+    config, elements = model.config.get_text_config(), 0.0
+    for module in model.modules():
+        for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):
+            elements += weight.numel() * (config.num_experts_per_tok / len(weight) if expert_layer(module) else 1)
+    return elements * int(getattr(torch, dtype).itemsize)
 
 
-def _spola(workload: Workload) -> Continue:
-    model = load(workload.source, workload.dtype, workload.device)
+def _spola(source: ModelFiles, given: options.Generate) -> Continue:
+    model = load(source, given.dtype, given.device)
     return lambda prompt, count, clock: continue_tokens(model, prompt, clock, **_greedy(count))
 
 
-def _transformers(workload: Workload) -> Continue:
+def _transformers(source: ModelFiles, given: options.Generate) -> Continue:
     """Its defaults, and on several ranks its own tensor and expert parallelism."""
     ranks = dist.get_world_size()
     layout = DistributedConfig(tp_size=ranks, ep_size=ranks) if ranks > 1 else None
     model: Any = AutoModelForCausalLM.from_pretrained(
-        workload.source.weights, dtype=workload.dtype, distributed_config=layout, use_safetensors=True
+        source.weights, dtype=given.dtype, distributed_config=layout, use_safetensors=True
     )
     if layout is None:
-        model.to(workload.device)
+        model.to(given.device)
 
     def run(prompt: list[int], count: int, clock: Clock) -> list[int]:
         ids = torch.tensor([prompt], device=model.device)
@@ -82,43 +68,47 @@ def _greedy(count: int) -> dict[str, Any]:
     return {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
 
 
-def _turn(prepare: Callable[[Workload], Continue], workload: Workload) -> tuple[float, float, list[int]]:
+def _turn(prepare: Callable[..., Continue], source: ModelFiles, given: options.Generate) -> tuple[float, float, Any]:
     """Seconds to the first token, mean seconds for each further one, and the tokens."""
     transformers.logging.disable_progress_bar()
-    run, prompt, clock = prepare(workload), workload.prompt(), Clock()
+    # English text from Python's own help, since the routing depends on what is read.
+    text = source.tokenizer(topics["execmodel"], add_special_tokens=False, verbose=False).input_ids
+    run, prompt, clock = prepare(source, given), list(islice(cycle(text), given.prompt_tokens)), Clock()
     run(prompt[:_WARM_UP_TOKENS], 2, Clock())
-    tokens = run(prompt, workload.new_tokens + 1, clock)
+    tokens = run(prompt, given.new_tokens + 1, clock)
     start, first, *_, last = clock.times
-    return first - start, (last - first) / workload.new_tokens, tokens
+    return first - start, (last - first) / given.new_tokens, tokens
 
 
-def _bandwidth(workload: Workload) -> float:
+def _bandwidth(device: str) -> float:
     """Bytes a second that all ranks read together."""
-    data = torch.ones(workload.read_bytes // 4, device=workload.device)
+    data = torch.ones(_READ_BYTES // 4, device=device)
     return data.nbytes * dist.get_world_size() / time_in_turn({"sum": data.sum})["sum"]
 
 
-def measure(workload: Workload, devices: Devices, *, rounds: int) -> list[Record]:
+def run(given: options.Generate) -> Results:
     """One record for each contender. They take turns, each in new processes and with all the cores."""
-    if workload.source.adapter:
-        raise ValueError(f"--model {workload.source.adapter} is an adapter. Time its model, {workload.source.weights}.")
+    devices, source = choose_devices(given.device, given.ranks), find_source(given.model)
+    given = replace(given, device=devices.type)
+    if source.adapter:
+        raise ValueError(f"--model {source.adapter} is an adapter. Time its model, {source.weights}.")
     ways = {
         "spola": (_spola, devices.backend),
         "transformers": (_transformers, devices.backend.replace("spola", "gloo")),
     }
     contenders = {
-        (name, size): Contender(partial(_turn, way, workload), size, backend)
+        (name, size): Contender(partial(_turn, way, source, given), size, backend)
         for name, (way, backend) in ways.items()
         for size in (devices.ranks, 1)
     }
-    contenders[_LIMIT, devices.ranks] = Contender(partial(_bandwidth, workload), devices.ranks, devices.backend)
-    bandwidths = (turns := take_turns(contenders, rounds)).pop((_LIMIT, devices.ranks))
-    prefill = {key: workload.prompt_tokens / statistics.median(t[0] for t in runs) for key, runs in turns.items()}
+    contenders[_LIMIT, devices.ranks] = Contender(partial(_bandwidth, devices.type), devices.ranks, devices.backend)
+    bandwidths = (turns := take_turns(contenders, given.rounds)).pop((_LIMIT, devices.ranks))
+    prefill = {key: given.prompt_tokens / statistics.median(t[0] for t in runs) for key, runs in turns.items()}
     decode = {key: 1 / statistics.median(t[1] for t in runs) for key, runs in turns.items()}
     best = [max(speeds["transformers", size] for size in (devices.ranks, 1)) for speeds in (prefill, decode)]
-    ours, step_bytes = turns["spola", devices.ranks][0][2], workload.step_bytes()
+    ours, step_bytes = turns["spola", devices.ranks][0][2], _step_bytes(source, given.dtype)
     decode[_LIMIT, devices.ranks] = statistics.median(bandwidths) / step_bytes
-    return [
+    records = [
         {
             "contender": key[0],
             "ranks": key[1],
@@ -131,10 +121,5 @@ def measure(workload: Workload, devices: Devices, *, rounds: int) -> list[Record
         }
         for key, speed in decode.items()
     ]
-
-
-def run(given: options.Generate) -> Results:
-    devices = choose_devices(given.device, given.ranks)
-    workload = Workload(find_source(given.model), given.prompt_tokens, given.new_tokens, given.dtype, devices.type)
     title = f"{given.model}, {given.dtype}, on {devices.type}: {given.prompt_tokens} tokens in, {given.new_tokens} out."
-    yield f"{title} Speed-ups are over transformers' better set-up.", measure(workload, devices, rounds=given.rounds)
+    yield f"{title} Speed-ups are over transformers' better set-up.", records

@@ -13,6 +13,14 @@ class Options:
     """Print JSON in place of a table."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OnAnyDevice:
+    ranks: int | None = None
+    """Local ranks: by default one for each GPU, or else two."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes GPUs if there are any."""
+
+
 @dataclass(frozen=True)
 class Chats(Options):
     """Time the preparation of a file of chats, beside TRL's SFTTrainer and the tokenizer alone.
@@ -71,18 +79,14 @@ class Collectives(Options):
 
 
 @dataclass(frozen=True)
-class Exchange(Options):
-    """Dispatch + combine, beside transformers on Gloo and one copy of the routed rows.
+class Exchange(_OnAnyDevice, Options):
+    """Dispatch + combine on one thread a rank, beside transformers on Gloo and one copy of the routed rows.
 
     `speedup` is transformers' time over Spola's, and `copies` is Spola's time over the copy's. `dispatch` and `int8
     dispatch` time that half alone. On GPUs the peer is the PyTorch operations that transformers uses, `graph` is the
     round trip replayed from a CUDA graph, and each `share` is a kernel's bandwidth over that of a copy.
     """
 
-    ranks: int | None = None
-    """Local ranks, with one thread each: by default two, or one for each GPU."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto takes GPUs if there are some."""
     tokens: int | None = None
     """Tokens on each rank: time this one shape in place of the four standard ones."""
     hidden: int = 1024
@@ -122,8 +126,8 @@ class Finetune(Options):
 
 
 @dataclass(frozen=True)
-class Generate(Options):
-    """Time prefill and decoding beside transformers' own set-ups and the bandwidth of memory."""
+class Generate(_OnAnyDevice, Options):
+    """Time prefill and decoding, on --ranks and on one, beside transformers' set-ups and the bandwidth of memory."""
 
     model: str = GRANITE
     """A Hub id or a folder. The default is a download of 2.7 GB."""
@@ -133,25 +137,18 @@ class Generate(Options):
     """Timed decode steps."""
     dtype: Literal["float32", "bfloat16", "float16"] = "bfloat16"
     """The type of the weights."""
-    ranks: int | None = None
-    """By default one for each GPU, or else two. Each contender also runs as one process."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto takes GPUs if there are any."""
     rounds: int = 3
     """Turns for each contender."""
 
 
 @dataclass(frozen=True)
-class Reshard(Options):
+class Reshard(_OnAnyDevice, Options):
     """Time spola.reshard beside DTensor.redistribute, and its planner on a large mesh.
 
     Checks each result first. `vs` columns say how many times faster Spola is; `copy` is one memory copy of a rank's
     result.
     """
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    ranks: int | None = None
-    """Local ranks to start: by default two, or one for each GPU."""
     backends: tuple[Literal["gloo", "spola"], ...] = ("gloo", "spola")
     """Backends for CPUs; GPUs use NCCL. DTensor is timed on each."""
     mib: tuple[float, ...] = (0.004, 1, 64)
@@ -197,18 +194,13 @@ class Slots(Options):
 
 
 @dataclass(frozen=True)
-class Train(Options):
+class Train(_OnAnyDevice, Options):
     """Time a training step of a Qwen3-MoE beside transformers' own set-ups and the bare matrix products.
 
     It also measures what expert parallelism, sharding (FSDP) and recompute (gradient checkpointing) do to a rank's
-    memory.
+    memory. Each rank has one thread, and the one-process contender gets as many threads as there are ranks.
     """
 
-    ranks: int | None = None
-    """Local ranks, with one thread each; by default one for each GPU, or two. The one-process contender gets as many
-    threads."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where to train; auto takes GPUs if there are any."""
     rounds: int = 3
     """Turns for each contender."""
     steps: int = 4

@@ -52,11 +52,11 @@ def time_transitions(sizes: Sequence[int], turn: float, device: str) -> list[Rec
             local = result.to_local()
             contenders: dict[str, Callable[[], object]] = {
                 "spola": partial(reshard, x, mesh, [new]),
-                "dtensor": partial(_redistribute, x, new),
+                "dtensor": partial(x.redistribute, placements=[new]),
                 "copy": partial(local.clone().copy_, local),
             }
             if gloo_mesh is not None:
-                contenders["dtensor_gloo"] = partial(_redistribute, _spread(whole, gloo_mesh, old), new)
+                contenders["dtensor_gloo"] = partial(_spread(whole, gloo_mesh, old).redistribute, placements=[new])
             seconds = time_in_turn(contenders, turn=turn)
             records.append(
                 {"backend": backend, "transition": f"{old} -> {new}", "bytes": whole.nbytes}
@@ -72,10 +72,6 @@ def _spread(whole: torch.Tensor, mesh: DeviceMesh, placement: Placement) -> DTen
     for block in layout.blocks(whole.shape, dist.get_rank()):
         local[block.local_slices] = whole[block.slices]
     return DTensor.from_local(local, mesh, [placement], shape=whole.shape, stride=whole.stride())
-
-
-def _redistribute(x: DTensor, placement: Placement) -> DTensor:
-    return x.redistribute(placements=[placement])
 
 
 def time_planning(ranks: int) -> list[Record]:

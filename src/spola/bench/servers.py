@@ -31,9 +31,9 @@ def _rate(step: Callable[[Tensor], object], batches: Sequence[Tensor]) -> float:
     return sum(map(len, batches)) / (time.perf_counter() - start) / 1e6
 
 
-def _work(client: Client, spec: Spec, rows: int, batch: int, rounds: int) -> Record:
-    gradients = torch.randn(batch, spec.dim)
-    table = torch.nn.Embedding(rows, spec.dim, sparse=True)
+def _work(client: Client, spec: Spec, given: options.Servers) -> Record:
+    gradients = torch.randn(given.batch, spec.dim)
+    table = torch.nn.Embedding(given.rows, spec.dim, sparse=True)
     optimizer = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[spec.optimizer](table.parameters(), _LR)
 
     def on_server(numbers: Tensor) -> None:
@@ -45,25 +45,23 @@ def _work(client: Client, spec: Spec, rows: int, batch: int, rounds: int) -> Rec
         table(numbers).backward(gradients[: len(numbers)])
         optimizer.step()
 
-    new = _rate(on_server, torch.arange(rows).split(batch))
+    new = _rate(on_server, torch.arange(given.rows).split(given.batch))
     with torch.sparse.check_sparse_tensor_invariants(False):
-        turns = [
-            [_rate(step, batches) for step in (on_server, in_torch)]
-            for batches in (torch.randperm(rows)[: 64 * batch].split(batch) for _ in range(rounds))
-        ]
+        draws = (torch.randperm(given.rows)[: 64 * given.batch].split(given.batch) for _ in range(given.rounds))
+        turns = [[_rate(step, batches) for step in (on_server, in_torch)] for batches in draws]
     client.stop()
     known, alone = map(statistics.median, zip(*turns, strict=True))
     return {"new_Mrows/s": new, "known_Mrows/s": known, "torch_local_Mrows/s": alone}
 
 
-def _measure(optimizer: str, path: str, rows: int, dim: int, batch: int, rounds: int) -> Record:
+def _measure(optimizer: str, path: str, given: options.Servers) -> Record:
     with mock.patch.dict(os.environ, {"SPOLA_HOST_ID": str(dist.get_rank())} if path == "tcp" else {}):
         group = dist.new_group(backend="spola")
     assert isinstance(group, Group)
-    wire, spec, tables = Wire(group, workers=1), Spec("bench", dim, optimizer, 0, 0.01), Tables()
+    wire, spec, tables = Wire(group, workers=1), Spec("bench", given.dim, optimizer, 0, 0.01), Tables()
     figures, server = {}, torch.zeros(2, dtype=torch.float64)
     if dist.get_rank() == 0:
-        figures = _work(Client(wire), spec, rows, batch, rounds)
+        figures = _work(Client(wire), spec, given)
     else:
         server[0] = extra_mib(Server(wire, tables, lambda _tables, _request: "").run, 0)
         server[1] = len(tables["bench"]) * spec.width * 4 / 2**20
@@ -74,12 +72,11 @@ def _measure(optimizer: str, path: str, rows: int, dim: int, batch: int, rounds:
     return {"optimizer": optimizer, "path": path, **figures, **memory}
 
 
-def measure(rows: int, dim: int, batch: int, rounds: int) -> list[Record]:
+def measure(given: options.Servers) -> list[Record]:
     """Collective, on two ranks. Rank 0 is the worker, and has the figures."""
-    cases = [(optimizer, path) for optimizer in ("sgd", "adagrad") for path in ("shared", "tcp")]
-    return [_measure(*case, rows, dim, batch, rounds) for case in cases]
+    return [_measure(optimizer, path, given) for optimizer in ("sgd", "adagrad") for path in ("shared", "tcp")]
 
 
 def run(given: options.Servers) -> Results:
-    records = launch(measure, given.rows, given.dim, given.batch, given.rounds, ranks=2, threads=1)
+    records = launch(measure, given, ranks=2, threads=1)
     yield f"One server, {given.rows:,} rows of width {given.dim}, {given.batch:,} a step", records
