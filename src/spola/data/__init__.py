@@ -1,23 +1,14 @@
 """Corpora, examples and the sample stream."""
 
-from spola.data.batch import Batch
-from spola.data.corpus.documents import Corpus
-from spola.data.corpus.examples import Examples
-from spola.data.corpus.loading import load_corpus, load_samples
-from spola.data.sampler.batches import DistributedBatchSampler
-from spola.data.sampler.mixture import Mixture, MixtureSampler
-from spola.data.sources.files import standard_library
-from spola.data.text.tokenizer import byte_tokenizer
+import inspect
 
-__all__ = [
-    "Batch",
-    "Corpus",
-    "DistributedBatchSampler",
-    "Examples",
-    "Mixture",
-    "MixtureSampler",
-    "byte_tokenizer",
-    "load_corpus",
-    "load_samples",
-    "standard_library",
-]
+from spola.data.batch import Batch as Batch
+from spola.data.corpus.documents import Corpus as Corpus
+from spola.data.corpus.examples import Examples as Examples
+from spola.data.corpus.loading import load_corpus as load_corpus, load_samples as load_samples
+from spola.data.sampler.batches import DistributedBatchSampler as DistributedBatchSampler
+from spola.data.sampler.mixture import Mixture as Mixture, MixtureSampler as MixtureSampler
+from spola.data.sources.files import standard_library as standard_library
+from spola.data.text.tokenizer import byte_tokenizer as byte_tokenizer
+
+__all__ = [name for name, value in globals().items() if not (name.startswith("_") or inspect.ismodule(value))]

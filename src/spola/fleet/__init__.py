@@ -1,67 +1,46 @@
 """The interface of PaddlePaddle's Fleet, for PyTorch models."""
 
-from spola.fleet.dataset import QueueDataset
-from spola.fleet.embedding import SparseEmbedding
-from spola.fleet.fs import FileSystem, HDFSClient, LocalFS
-from spola.fleet.host_collectives import barrier_worker, util
-from spola.fleet.job import (
-    PaddleCloudRoleMaker,
-    UserDefinedRoleMaker,
-    is_first_worker,
-    is_server,
-    is_worker,
-    local_rank,
-    server_endpoints,
-    server_index,
-    server_num,
-    worker_endpoints,
-    worker_index,
-    worker_num,
-)
-from spola.fleet.model import distributed_model, load_model
-from spola.fleet.multislot import Bags, Slot
-from spola.fleet.optimizer import DistributedOptimizer, distributed_optimizer
-from spola.fleet.servers import init_server, init_worker, run_server, save_tables, stop_worker
-from spola.fleet.state import data_index, data_num, device, init, loss_scale
-from spola.group.launchers import Role
-from spola.strategy.strategy import DistributedStrategy
+import inspect
 
-__all__ = [
-    "Bags",
-    "DistributedOptimizer",
-    "DistributedStrategy",
-    "FileSystem",
-    "HDFSClient",
-    "LocalFS",
-    "PaddleCloudRoleMaker",
-    "QueueDataset",
-    "Role",
-    "Slot",
-    "SparseEmbedding",
-    "UserDefinedRoleMaker",
-    "barrier_worker",
-    "data_index",
-    "data_num",
-    "device",
-    "distributed_model",
-    "distributed_optimizer",
-    "init",
-    "init_server",
-    "init_worker",
-    "is_first_worker",
-    "is_server",
-    "is_worker",
-    "load_model",
-    "local_rank",
-    "loss_scale",
-    "run_server",
-    "save_tables",
-    "server_endpoints",
-    "server_index",
-    "server_num",
-    "stop_worker",
-    "util",
-    "worker_endpoints",
-    "worker_index",
-    "worker_num",
-]
+from spola.fleet.dataset import QueueDataset as QueueDataset
+from spola.fleet.embedding import SparseEmbedding as SparseEmbedding
+from spola.fleet.fs import FileSystem as FileSystem, HDFSClient as HDFSClient, LocalFS as LocalFS
+from spola.fleet.host_collectives import barrier_worker as barrier_worker, util as util
+from spola.fleet.job import (
+    PaddleCloudRoleMaker as PaddleCloudRoleMaker,
+    UserDefinedRoleMaker as UserDefinedRoleMaker,
+    is_first_worker as is_first_worker,
+    is_server as is_server,
+    is_worker as is_worker,
+    local_rank as local_rank,
+    server_endpoints as server_endpoints,
+    server_index as server_index,
+    server_num as server_num,
+    worker_endpoints as worker_endpoints,
+    worker_index as worker_index,
+    worker_num as worker_num,
+)
+from spola.fleet.model import distributed_model as distributed_model, load_model as load_model
+from spola.fleet.multislot import Bags as Bags, Slot as Slot
+from spola.fleet.optimizer import (
+    DistributedOptimizer as DistributedOptimizer,
+    distributed_optimizer as distributed_optimizer,
+)
+from spola.fleet.servers import (
+    init_server as init_server,
+    init_worker as init_worker,
+    run_server as run_server,
+    save_tables as save_tables,
+    stop_worker as stop_worker,
+)
+from spola.fleet.state import (
+    data_index as data_index,
+    data_num as data_num,
+    device as device,
+    init as init,
+    loss_scale as loss_scale,
+)
+from spola.group.launchers import Role as Role
+from spola.strategy.strategy import DistributedStrategy as DistributedStrategy
+
+__all__ = [name for name, value in globals().items() if not (name.startswith("_") or inspect.ismodule(value))]

@@ -1,5 +1,3 @@
 """Turns conversations into text with a model's chat template, for training and for generating alike."""
 
-from spola.data.chat.rendering import ChatTemplate, Example
-
-__all__ = ["ChatTemplate", "Example"]
+from spola.data.chat.rendering import ChatTemplate as ChatTemplate, Example as Example
