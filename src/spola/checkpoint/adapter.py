@@ -97,9 +97,8 @@ class Adapters:
             yield f"{_PEFT_MODEL}{layer}.token_adapter.trainable_tokens_delta", rows
 
     def _factors(self, one: Described, dtype: torch.dtype | None, meta: bool) -> Iterator[torch.Tensor]:
-        return (
-            self._reader.read_or_meta(self._saved[name]["$tensor"], meta).to(dtype) for name in (one["A"], one["B"])
-        )
+        for name in (one["A"], one["B"]):
+            yield self._reader.read_or_meta(self._saved[name]["$tensor"], meta).to(dtype)
 
 
 def export_adapter(
@@ -140,9 +139,8 @@ def export_adapter(
     files = {name: data for name, data in reader.files().items() if name != "config.json"}
     files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
     folder.remove(ADAPTER_CONFIG)
-    write_tensors(
-        folder, ADAPTER_WEIGHTS, dict(adapters.for_peft(dtype, meta=True)), adapters.for_peft(dtype, meta=False)
-    )
+    shapes = dict(adapters.for_peft(dtype, meta=True))
+    write_tensors(folder, ADAPTER_WEIGHTS, shapes, adapters.for_peft(dtype, meta=False))
     for name, data in files.items():
         folder.write(name, data)
     return [ADAPTER_WEIGHTS, *files]

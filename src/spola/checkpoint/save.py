@@ -133,9 +133,8 @@ class Save:
             named, file = dict(zip(names, values, strict=True)), f"{stem}.safetensors"
             entry, places = write_tensors(self._folder, file, named, self._unless_abandoned(named))
             for name, (key, block, _) in zip(names, blocks, strict=True):
-                tensors[key]["blocks"].append(
-                    {"offset": block.offset, "size": block.size, "file": file, **places[name]}
-                )
+                where = {"offset": block.offset, "size": block.size, "file": file}
+                tensors[key]["blocks"].append(where | places[name])
             record = {"rank": self._team.global_rank, "fields": contents.fields, "samples": samples}
             record |= {"files": {file: entry}, "tensors": tensors}
             if self._team.rank != 0:

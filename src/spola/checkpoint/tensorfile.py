@@ -57,12 +57,9 @@ def write_tensors(
     entries: dict[str, Any] = {}
     end = 0
     for key in [*(key for key in shapes if shapes[key].nbytes % 8 == 0), *odd]:
-        start, end = end, end + shapes[key].nbytes
-        entries[key] = {
-            "dtype": DTYPE_NAMES[shapes[key].dtype],
-            "shape": shapes[key].shape,
-            "data_offsets": [start, end],
-        }
+        outline = shapes[key]
+        start, end = end, end + outline.nbytes
+        entries[key] = {"dtype": DTYPE_NAMES[outline.dtype], "shape": outline.shape, "data_offsets": [start, end]}
     text = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text

@@ -83,9 +83,8 @@ def _draw_layout(name: str, layout: Layout, shape: tuple[int, ...]) -> Renderabl
 
 def _list_sends(plan: Plan, itemsize: int, rank: int | None, total: int) -> RenderableType:
     senders = [each for each in _some(plan.ranks, _RANKS) if each is not None] if rank is None else [rank]
-    sends = list(
-        itertools.islice(itertools.chain.from_iterable(map(plan.sends, senders)), _SENDS if rank is None else None)
-    )
+    every = itertools.chain.from_iterable(map(plan.sends, senders))
+    sends = list(itertools.islice(every, _SENDS if rank is None else None))
     is_cut = rank is None and sum(math.prod(send.size) for send in sends) * itemsize < total
     table = _table("from", "to", "block", "bytes", "")
     for send in sorted(sends, key=lambda send: not send.reduces):

@@ -51,11 +51,9 @@ class Batch:
 
     def put(self, samples: list[int], other: "Batch") -> None:
         """Overwrites some samples with those of `other`."""
-        self.tokens[samples], self.labels[samples], self.positions[samples] = (
-            other.tokens,
-            other.labels,
-            other.positions,
-        )
+        self.tokens[samples] = other.tokens
+        self.labels[samples] = other.labels
+        self.positions[samples] = other.positions
 
     def trimmed(self) -> "Batch":
         """Without the padding that all samples have, down to two tokens."""

@@ -102,20 +102,15 @@ def combine(rows: Tensor, routed: Routed, weights: Tensor | None, shared: int) -
 
 
 def agreed_placement(
-    team: Team,
-    num_experts: Any,
-    shared_experts: Any,
-    placement: Iterable[Iterable[int]] | None,
-    **choices: str,
+    team: Team, num_experts: Any, shared_experts: Any, placement: Iterable[Iterable[int]] | None, **choices: str
 ) -> Placement:
     """Collective."""
     held = None if placement is None else read_placement(placement)
     num_experts, shared_experts = (int(n) if is_integer(n) else n for n in (num_experts, shared_experts))
     terms = {"num_experts": num_experts, "shared_experts": shared_experts, **choices}
     lists = {f"the experts that placement gives rank {rank}": ids for rank, ids in enumerate(held or [])}
-    team.agree(
-        "Exchange", {name: repr(value) for name, value in terms.items()} | lists | {"placed": placement is not None}
-    )
+    shown = {name: repr(value) for name, value in terms.items()}
+    team.agree("Exchange", shown | lists | {"placed": placement is not None})
     for name, count, least in (("num_experts", num_experts, 1), ("shared_experts", shared_experts, 0)):
         if not is_integer(count) or not least <= count <= _MOST_EXPERTS:
             raise ValueError(f"{name} is {count!r}, but it must be an integer from {least} to {_MOST_EXPERTS}.")

@@ -81,20 +81,14 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
             linear = getattr(attention, name)
             each = (linear.out_features if style == "colwise" else linear.in_features) // heads
             own = slice(first * each, last * each)
-            setattr(
-                attention,
-                name,
-                LinearShard(*_rows(linear, own)) if style == "colwise" else RowParallel(linear, own, group),
-            )
+            part = LinearShard(*_rows(linear, own)) if style == "colwise" else RowParallel(linear, own, group)
+            setattr(attention, name, part)
     for parent in list(model.modules()):
         if not any(map(expert_layer, parent.children())):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear and name not in _READ_BY_PARENT:
-                    setattr(
-                        parent,
-                        name,
-                        ColumnParallel(child, group) if group.size() > 1 else LinearShard(*_rows(child, slice(None))),
-                    )
+                    part = ColumnParallel(child, group) if group.size() > 1 else LinearShard(*_rows(child, slice(None)))
+                    setattr(parent, name, part)
 
 
 def _rows(linear: nn.Linear, rows: slice) -> tuple[Tensor, Tensor | None]:

@@ -34,9 +34,8 @@ def digest(text: str) -> str:
 def write_note(text: str) -> bytes:
     """A text that does not fit ends in a digest of the whole, so equal notes mean equal texts."""
     data = text.encode(errors="replace")
-    return (
-        data.ljust(NOTE_BYTES) if len(data) <= NOTE_BYTES else data[: NOTE_BYTES - 21] + f"... #{digest(text)}".encode()
-    )
+    cut = data if len(data) <= NOTE_BYTES else data[: NOTE_BYTES - 21] + f"... #{digest(text)}".encode()
+    return cut.ljust(NOTE_BYTES)
 
 
 def read_note(note: bytes) -> str:

@@ -15,20 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spola.compat.autograd import (
-    in_backward,
-    in_checkpoint,
-    in_reentrant_checkpoint,
-    next_node_number,
-    running_node_number,
-)
+from spola.compat import autograd
 
 _REENTRANT_LIMIT = 64
 _PLACE_OF_DIM = {torch.topk: 2, Tensor.topk: 2, torch.max: 1, Tensor.max: 1}  # Among the arguments.
 
 
 def may_be_replayed() -> bool:
-    return torch.is_grad_enabled() or in_reentrant_checkpoint()
+    return torch.is_grad_enabled() or autograd.in_reentrant_checkpoint()
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +48,7 @@ class RoutingMemory:
 
     def remember(self, scores: Tensor, ids: Tensor, node: Any) -> None:
         """`scores` is [..., E]. The choice is kept for as long as the graph's `node`, if there is one."""
-        routing = _Routing(_mark(scores), ids, next_node_number())
+        routing = _Routing(_mark(scores), ids, autograd.next_node_number())
         if node is None:
             self._without_graph.append(routing)
             if len(self._without_graph) > _REENTRANT_LIMIT:
@@ -65,7 +59,7 @@ class RoutingMemory:
 
     def recall(self, scores: Tensor) -> Tensor | None:
         """The ids of the forward pass that this replay repeats, if it is remembered."""
-        node, mark = running_node_number(), _mark(scores)
+        node, mark = autograd.running_node_number(), _mark(scores)
         candidates = [one for one in self._alive if (one.mark.shape, one.mark.device) == (mark.shape, mark.device)]
         if not candidates or (node is not None and node < self._forgotten_until):
             return None
@@ -99,7 +93,7 @@ class RoutingReplay(TorchFunctionMode):
         block.forward = update_wrapper(partial(self._run, block.forward), block.forward)
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (in_checkpoint() and may_be_replayed()):
+        if torch.compiler.is_compiling() or not (autograd.in_checkpoint() and may_be_replayed()):
             return forward(*args, **kwargs)
         nodes = (x.grad_fn for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and torch.is_grad_enabled())
         self._is_on, self._choices, self._node = True, 0, next(nodes, None)  # A router may choose under no_grad.
@@ -122,7 +116,7 @@ class RoutingReplay(TorchFunctionMode):
         if isinstance(found := function(scores.detach(), *args[1:], **kwargs), Tensor):  # It has no indices.
             return function(*args, **kwargs)
         memory, self._choices = self._memories[self._choices], self._choices + 1
-        if not in_backward() or (ids := memory.recall(scores.movedim(dim, -1))) is None:
+        if not autograd.in_backward() or (ids := memory.recall(scores.movedim(dim, -1))) is None:
             memory.remember(scores.movedim(dim, -1), ids := found.indices, self._node)
         values = scores.gather(dim, ids if ids.ndim == scores.ndim else ids.unsqueeze(dim))
         return type(found)((values.view(ids.shape), ids))

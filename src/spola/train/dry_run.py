@@ -69,9 +69,8 @@ class _Estimate:
     def __init__(self, settings: Settings, recipe: Recipe, ranks: int) -> None:
         self.settings, self.recipe, config = settings, recipe, model_config(settings.model)
         self.degrees = degrees = recipe.degrees(ranks)
-        added = new_tokens(
-            settings, model_tokenizer(settings), config.get_text_config().vocab_size
-        )  # If data has them.
+        vocabulary = config.get_text_config().vocab_size
+        added = new_tokens(settings, model_tokenizer(settings), vocabulary)  # If data has them.
         self.model = model = Blueprint(settings, config, added).outline()
         planned = plan(model, recipe, degrees)
         self.styles, self.recomputed, cuts = planned.styles, planned.recomputed, planned.cuts

@@ -215,9 +215,8 @@ class ClusterEngine(Engine):
             for request in requests:
                 if request.is_completed():
                     request.wait()
-            late = sorted(
-                {rank for request in requests if request.peer is not None for rank in self._host_of[request.peer]}
-            )
+            awaited = (self._host_of[request.peer] for request in requests if request.peer is not None)
+            late = sorted({rank for host in awaited for rank in host})
             if fault:  # Seen a glance ago, so not just a rank that finished this call and ended.
                 raise PeerError(fault)
             if time.monotonic() > deadline:

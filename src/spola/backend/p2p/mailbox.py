@@ -108,10 +108,8 @@ class Mailbox:
                 self._pipes[peer].sends.append(send)
                 self._pipes[peer].push()
             elif self._links is not None:
-                *words, nbytes = send.envelope
-                self._links.send(
-                    peer, (words[0], words[1], words[2]), (send.address, nbytes), partial(self._sent, send)
-                )
+                payload = send.address, send.envelope.nbytes
+                self._links.send(peer, send.envelope[:3], payload, partial(self._sent, send))
             return self._watch(send)
 
     def receive(self, tensor: Tensor, peer: int | None, tag: int, space: int = USER) -> Request:
@@ -239,10 +237,9 @@ class Mailbox:
         late = "no rank has sent it" if request.peer is None else f"rank {self._names[request.peer]} is late"
         if request.peer in self._pipes:
             late += f" ({self._connection.last_call(self._pipes[request.peer].position)})"
+        message = f"Rank {self._names[self._rank]} timed out after {self.timeout:g} s in {request}; {late}"
         with self._lock:
-            self._fail(
-                request, f"Rank {self._names[self._rank]} timed out after {self.timeout:g} s in {request}; {late}"
-            )
+            self._fail(request, message)
 
     def _fail_all(self) -> None:
         with self._lock:

@@ -113,11 +113,8 @@ class _Search:
         return depth + 1 < len(self._pattern) and fnmatchcase(name, self._pattern[depth])
 
     def _takes(self, folder: str, name: str) -> bool:
-        if (
-            folder == self._root
-            and self._root_is_a_run
-            and (name.partition(".after-")[0] in _OF_A_RUN or is_claim(name))
-        ):
+        is_top_of_a_run = folder == self._root and self._root_is_a_run
+        if is_top_of_a_run and (name.partition(".after-")[0] in _OF_A_RUN or is_claim(name)):
             return False
         # As in a shell, a pattern finds a hidden name only if it spells out how that starts.
         return not _is_hidden(name) or any(part[:1] == name[0] and fnmatchcase(name, part) for part in self._pattern)

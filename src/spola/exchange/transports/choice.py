@@ -20,11 +20,7 @@ class UnsuitableError(ValueError):
 
 
 def choose_transport(
-    team: Team,
-    placement: Placement,
-    asked: tuple[str, str],
-    device: torch.device,
-    fixed: bool,
+    team: Team, placement: Placement, asked: tuple[str, str], device: torch.device, fixed: bool
 ) -> Transport:
     """`asked` is the Exchange's `transport` and `kernels`, and `fixed` says whether the calls give a capacity."""
     comm, on_cpu = communicator_of(team), device.type == "cpu"

@@ -108,10 +108,8 @@ class PackedTransport:
             sizes.append(self._loads(cells))
 
         reply = self._handshakes.exchange(call, flags, torch.column_stack(sizes))
-        (sent, tokens_sent), (received, tokens_received, wrong) = (
-            reply.sent.T[:2].tolist(),
-            reply.received.T[:3].tolist(),
-        )
+        sent, tokens_sent = reply.sent.T[:2].tolist()
+        received, tokens_received, wrong = reply.received.T[:3].tolist()
         if wrong[self.comm.rank]:
             self.refuse(self._complaint(ids))
         elif any(wrong):

@@ -208,9 +208,8 @@ class Layout:
                         f"{placement!r} splits dimension {placement.dim}, but a tensor of shape {list(shape)} has "
                         f"{ndim} dimensions."
                     )
-                cuts[placement.dim].append(
-                    Split(axis, self.mesh_shape[axis], int(getattr(placement, "split_factor", 1)))
-                )
+                groups = int(getattr(placement, "split_factor", 1))
+                cuts[placement.dim].append(Split(axis, self.mesh_shape[axis], groups))
         cuts = [_as_order(along) or along for along in cuts]
         if any(cut.groups > 1 for along in cuts for cut in along):
             require_few_blocks(shape, len(self.ranks), cuts)

@@ -190,13 +190,7 @@ PATTERNS = (
         _run_reduce_scatter,
     ),
     Pattern("all_gather", "on NCCL", _fits_all_gather, lambda setting: setting.backend == "nccl", _run_all_gather),
-    Pattern(
-        "all_to_all",
-        "on spola, which needs no packing",
-        _fits_all_to_all,
-        _suits_all_to_all,
-        _run_all_to_all,
-    ),
+    Pattern("all_to_all", "on spola, which needs no packing", _fits_all_to_all, _suits_all_to_all, _run_all_to_all),
 )
 
 

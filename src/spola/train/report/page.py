@@ -100,14 +100,8 @@ def _draw_curve(history: History, key: str, unit: str) -> go.Figure:
         marks.append(line | {"x0": after + 0.5, "x1": after + 0.5})
         if len(history.resumes) <= _LABELLED_RESUMES:
             text = "resumed" if ranks is None else f"resumed on {_count(ranks, 'rank')}"
-            font = {"size": 11, "color": _GREY}
-            marks[-1]["label"] = {
-                "text": text,
-                "textposition": "end",
-                "yanchor": "top",
-                "xanchor": "right",
-                "font": font,
-            }
+            place = {"textposition": "end", "yanchor": "top", "xanchor": "right"}
+            marks[-1]["label"] = {"text": text, **place, "font": {"size": 11, "color": _GREY}}
     figure = go.Figure(traces, {"shapes": marks, "height": 320, "hovermode": "x unified", "showlegend": has_held_out})
     figure.update_layout(xaxis_title="step", yaxis_title=unit, legend={"orientation": "h", "y": 1.12})
     return figure.update_yaxes(rangemode="normal" if key == "loss" else "tozero")
@@ -123,9 +117,8 @@ def _thinned(curve: Curve) -> Iterator[go.Scatter]:
         for name, extreme, fill in (("lowest", np.fmin, None), ("highest", np.fmax, "tonexty")):
             y = extreme.reduceat(values, starts)
             yield go.Scatter(x=x, y=y, name=name, line_width=0, fill=fill, fillcolor=_BAND, showlegend=False)
-    yield go.Scatter(
-        x=x, y=np.add.reduceat(values, starts) / sizes, name="training", line={"color": _BLUE, "width": 1.5}
-    )
+    means = np.add.reduceat(values, starts) / sizes
+    yield go.Scatter(x=x, y=means, name="training", line={"color": _BLUE, "width": 1.5})
 
 
 def _load_section(history: History) -> str:
