@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from spola import fleet
-from spola.parallel.recipe import Degrees, LossScaling, Recipe, fit_degrees
+from spola.parallel.recipe import Degrees, LossScaling, Recipe
 from spola.strategy.to_recipe import read_strategy
 
 SAMPLES = Path(__file__).parent / "samples"  # paddlepaddle 3.3.1 wrote them.
@@ -192,4 +192,4 @@ def test_ranks_with_different_strategies_all_raise():
 )
 def test_degrees_that_do_not_fit_the_world_are_refused_with_the_nearest_that_do(ranks, degrees, message):
     with pytest.raises(ValueError, match=message):
-        fit_degrees(ranks, **degrees)
+        Recipe(**degrees).degrees(ranks)

@@ -7,6 +7,7 @@ from multiprocessing import get_context
 from spola import fleet
 from spola.checkpoint import Checkpoints
 from spola.storage import Folder
+from spola.storage.entry import locate
 from tests.checkpoint.test_run import resume, run
 from tests.s3 import s3
 
@@ -25,7 +26,7 @@ def assert_names_are_literal(root):
         assert (folder.names(), top.has(name)) == ([], False), name
         folder.write("a/[x].txt", name.encode())
         folder.write("a/x.txt", b"plain")
-        folder.copy("a", "b*")
+        locate(folder.address("a")).copy(locate(folder.address("b*")))
         folder.move("b*", "c?")
         folder.remove("a/[x].txt")
         assert tree(folder) == {"a": {"x.txt": b"plain"}, "c?": {"[x].txt": name.encode(), "x.txt": b"plain"}}

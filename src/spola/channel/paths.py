@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from spola import _core
+from spola.group.errors import PeerError
 from spola.group.links import Links, Words
 from spola.group.team import Team
 from spola.memory.tensors import hold, span
@@ -158,6 +159,6 @@ class LinkedPath:
 
     def _until(self, ready: Callable[[], bool], timeout: float) -> bool:
         self._remote.changed.wait_for(lambda: ready() or self._peer in self._links.faults, timeout)
-        if not ready() and timeout > 0:
-            self._links.check(self._peer)
+        if not ready() and timeout > 0 and self._peer in self._links.faults:
+            raise PeerError(self._links.faults[self._peer])
         return ready()

@@ -31,21 +31,6 @@ def locate(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).exists() else name
 
 
-def describe_base(name: str) -> dict[str, str]:
-    """The manifest's entry for a folder or Hub id. That of a Hub model has the commit that its weights came from."""
-    from spola.models.pretrained.files import weights_fingerprint
-    from spola.models.pretrained.hub import (
-        split_revision,  # Here, as these import transformers.
-        weight_files,
-    )
-
-    repository, _ = split_revision(name)
-    entry = {"name": locate(repository), "weights": weights_fingerprint(name)}
-    if not Path(repository).exists():
-        entry["revision"] = Path(weight_files(name)[0]).parent.name  # The Hub's cache has snapshots/COMMIT/FILE.
-    return entry
-
-
 def name_base(entry: Mapping[str, Any], name: str | None = None) -> tuple[str, str | None]:
     """The folder or repository of the base that `entry` describes, and its revision. It may have moved to `name`.
 
@@ -91,11 +76,16 @@ class FrozenWeights:
     """Compares a rank's part of each frozen parameter with the base's files: once, and again if its stamp changes."""
 
     def __init__(self, base: str, team: Team) -> None:
-        from spola.models.pretrained.hub import weight_files  # Here, as it imports transformers.
+        from spola.models.pretrained.files import weights_fingerprint  # Here, as these import transformers.
+        from spola.models.pretrained.hub import split_revision, weight_files
 
-        self.entry: dict[str, Any] = {**describe_base(base), "compared": True}
-        """For the manifest."""
+        repository, _ = split_revision(base)
+        self.entry: dict[str, Any] = {"name": locate(repository), "weights": weights_fingerprint(base)}
+        """For the manifest. That of a Hub model has the commit that its weights came from."""
         self._files, self._team, self._parts = weight_files(base), team, LocalParts(team.global_rank)
+        if not Path(repository).exists():
+            self.entry["revision"] = Path(self._files[0]).parent.name  # The Hub's cache has snapshots/COMMIT/FILE.
+        self.entry["compared"] = True
         self._verdicts: dict[str, _Verdict] = {}
 
     def left_out(self, model: nn.Module, optimizers: Optimizers) -> set[str]:

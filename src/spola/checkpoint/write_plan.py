@@ -69,7 +69,7 @@ class Contents:
         if not isinstance(state, Mapping | None):
             raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
         self._team, self._parts = team, LocalParts(team.global_rank)
-        self._left_out = left_out
+        self.shard_names, self._left_out = self._parts.shard_names, left_out
         self._keys: dict[int, str] = {}
         self.tensors: dict[str, tuple[torch.Tensor, LocalPart]] = {}
         self._own: set[str] = set()  # Keys that no other rank has.
@@ -130,10 +130,6 @@ class Contents:
                     _refuse_bare_shards(name, parameter, state)
                     states[name] = encode(state, f"optimizer/{name}", self._store)
         return {"groups": groups, "state": states}
-
-    @property
-    def shard_names(self) -> list[str]:
-        return self._parts.shard_names
 
     def outline(self) -> Outline:
         """The tensors that other ranks may hold too."""

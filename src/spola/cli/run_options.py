@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tyro
 
@@ -63,8 +63,9 @@ def settings_of(options: RunOptions) -> tuple[Settings, Recipe]:
 
 def launch_run(function: Callable[..., Result], settings: Settings, *args: object) -> Result | None:
     """Settles --device and --ranks, and calls `function(settings, *args)` on every rank."""
-    from spola.launch import choose_devices, launch_on
+    from spola.launch import choose_devices, launch
 
     devices = choose_devices(settings.device, settings.ranks)
     settings = dataclasses.replace(settings, device=devices.type)
-    return launch_on(devices, function, settings, *args, timeout=settings.timeout, memory_advice=_MEMORY_ADVICE)
+    options: Any = {"place": devices.place, "timeout": settings.timeout, "memory_advice": _MEMORY_ADVICE}
+    return launch(function, settings, *args, ranks=devices.ranks, backend=devices.backend, **options)

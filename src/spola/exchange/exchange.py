@@ -182,16 +182,20 @@ class Exchange:
         options += ", async_op=True" if async_op else ""
         call = checks.dispatching(x.dtype, x.shape[1], options, self._experts)
         flags = gradients.wanted(x, weights, counted or transport.has_handshakes)
-        job = transport, call, flags, align, rounding, capacity
+
+        def move(tokens: Tensor, slots: Tensor, factors: "Tensor | None") -> Moved:
+            route, rows, scales = transport.dispatch(call, tokens, slots, flags, align, rounding, capacity)
+            return route, rows, scales, None if factors is None else route.spread_slots(call, factors)
+
         # The core checks the ids before it waits for the peers and uses them afterwards, so they must not change.
         inputs = readable(transport, x, ids.clone() if async_op and ids.is_cpu else ids, weights)
         if async_op:
             with trace_range("dispatch, async"):
                 tie, smooth = partial(tie_dispatch, x, weights, rounding), rounding.smooth if rounding else None
-                return self._start(transport, call, partial(_move, *job), inputs, tie, smooth)
+                return self._start(transport, call, move, inputs, tie, smooth)
         self._comm.background.settle()
-        move = traced("dispatch")(_move) if is_profiling() else _move
-        return tie_dispatch(x, weights, rounding, move(*job, *inputs))
+        send = traced("dispatch")(move) if is_profiling() else move
+        return tie_dispatch(x, weights, rounding, send(*inputs))
 
     # fmt: off
     @overload
@@ -339,18 +343,3 @@ class Exchange:
                     refuse(self._open(_CPU, fixed), str(error))  # Where the ranks with CPU tensors are.
                 raise ValueError(f"{error}.") from None
         return self._transports[key]
-
-
-def _move(
-    transport: Transport,
-    call: str,
-    flags: int,
-    align: int,
-    quant: Quant | None,
-    capacity: int | None,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor | None,
-) -> Moved:
-    route, rows, scales = transport.dispatch(call, x, ids, flags, align, quant, capacity)
-    return route, rows, scales, None if weights is None else route.spread_slots(call, weights)

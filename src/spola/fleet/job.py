@@ -9,17 +9,7 @@ import torch.distributed as dist
 
 from spola.backend.group import Group
 from spola.group.join import ON_CPUS, ON_GPUS, join, meet, team_from_store
-from spola.group.launchers import (
-    Place,
-    Role,
-    any_set,
-    from_paddle_servers,
-    from_torchrun,
-    launched_place,
-    place_on_host,
-    read_endpoints,
-    read_number,
-)
+from spola.group.launchers import Place, Role, fleet_place, place_on_host, read_endpoints, read_number
 
 
 class PaddleCloudRoleMaker:
@@ -39,9 +29,7 @@ class PaddleCloudRoleMaker:
         self._is_collective = is_collective
 
     def _place(self) -> Place:
-        if not self._is_collective and any_set("PADDLE_PSERVERS_IP_PORT_LIST", "TRAINING_ROLE"):
-            return from_paddle_servers()
-        return from_torchrun() if any_set("RANK", "WORLD_SIZE") else launched_place() or Place()
+        return fleet_place(self._is_collective)
 
 
 class UserDefinedRoleMaker:

@@ -30,14 +30,12 @@ class ModelFiles:
 def find_source(name: str) -> ModelFiles:
     name = _model_of_run(Path(name).expanduser()) or name
     adapter = name if _is_adapter(name) else None
-    weights = _base_of(adapter) if adapter else name
+    weights, vocabulary = _base_of(adapter) if adapter else (name, 0)
     config = read_config(weights, f"The base model of {adapter}" if adapter else "--model")
     tokenizer = read_tokenizer(name) or (read_tokenizer(weights) if adapter else None)
     if tokenizer is None and config.get_text_config().vocab_size > LARGEST_BYTE_VOCABULARY:
         raise ValueError(f"{name} has no tokenizer. Save the model's own beside its weights.")
-    return ModelFiles(
-        weights, config, tokenizer or byte_tokenizer(), adapter, _vocabulary_of(adapter) if adapter else 0
-    )
+    return ModelFiles(weights, config, tokenizer or byte_tokenizer(), adapter, vocabulary)
 
 
 def prompt_tokens(source: ModelFiles, settings: Settings) -> list[int]:
@@ -80,25 +78,20 @@ def _is_adapter(name: str) -> bool:
         return False
 
 
-def _base_of(adapter: str) -> str:
-    """As in transformers, a whole model in the adapter's own folder comes before the one that it names."""
+def _base_of(adapter: str) -> tuple[str, int]:
+    """An adapter's model, and the vocabulary that its added tokens need."""
     from spola.models.lora.peft_files import read_adapter  # PEFT is slow to import.
 
     config = read_adapter(adapter)
-    named = config.base_model_name_or_path
-    if Path(adapter, "config.json").is_file() and any(Path(adapter).glob("model*.safetensors")):
-        return adapter
-    if not named:
-        raise ValueError(f"{adapter} names no model. Set base_model_name_or_path in its adapter_config.json.")
-    return pin(str(named), config.revision)
-
-
-def _vocabulary_of(adapter: str) -> int:
-    from spola.models.lora.peft_files import read_adapter
-
-    trained = getattr(read_adapter(adapter), "trainable_token_indices", None) or []
+    trained = getattr(config, "trainable_token_indices", None) or []
     lists = trained.values() if isinstance(trained, dict) else [trained]
-    return max((int(token) + 1 for tokens in lists for token in tokens), default=0)
+    vocabulary = max((int(token) + 1 for tokens in lists for token in tokens), default=0)
+    # As in transformers, a whole model in the adapter's own folder comes before the one that it names.
+    if Path(adapter, "config.json").is_file() and any(Path(adapter).glob("model*.safetensors")):
+        return adapter, vocabulary
+    if not config.base_model_name_or_path:
+        raise ValueError(f"{adapter} names no model. Set base_model_name_or_path in its adapter_config.json.")
+    return pin(str(config.base_model_name_or_path), config.revision), vocabulary
 
 
 def _as_chat(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> str:

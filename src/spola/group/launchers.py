@@ -47,17 +47,23 @@ class Place:
 
 
 def torchrun_place() -> Place | None:
-    return from_torchrun() if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+    return _from_torchrun() if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
 def launched_place() -> Place | None:
     """This worker's place, or None if no launcher has started it as one of a job's ranks."""
     if place := torchrun_place():
         return place
-    if any_set("PADDLE_TRAINER_ID", "PADDLE_TRAINER_ENDPOINTS"):
+    if _any_set("PADDLE_TRAINER_ID", "PADDLE_TRAINER_ENDPOINTS"):
         return _from_paddle()
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process. Only srun sets the step's variables.
     return _from_slurm() if _count("SLURM_STEP_NUM_TASKS", default=1, least=1) > 1 else None
+
+
+def fleet_place(is_collective: bool) -> Place:
+    if not is_collective and _any_set("PADDLE_PSERVERS_IP_PORT_LIST", "TRAINING_ROLE"):
+        return _from_paddle_servers()
+    return _from_torchrun() if _any_set("RANK", "WORLD_SIZE") else launched_place() or Place()
 
 
 def address(endpoint: str) -> tuple[str, int]:
@@ -65,7 +71,7 @@ def address(endpoint: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def from_torchrun() -> Place:
+def _from_torchrun() -> Place:
     size = _count("WORLD_SIZE", least=1)
     rank = _count("RANK", below=size)
     if size > 1:
@@ -86,7 +92,7 @@ def _from_paddle() -> Place:
     return Place(Role.WORKER, index, len(workers), workers, (), local, workers[0])
 
 
-def from_paddle_servers() -> Place:
+def _from_paddle_servers() -> Place:
     servers = read_endpoints("PADDLE_PSERVERS_IP_PORT_LIST", _variable("PADDLE_PSERVERS_IP_PORT_LIST"))
     count = _count("PADDLE_TRAINERS_NUM", least=1)
     workers = read_endpoints("PADDLE_TRAINER_ENDPOINTS", _variable("PADDLE_TRAINER_ENDPOINTS", ""))
@@ -126,7 +132,7 @@ def place_on_host(endpoints: Sequence[str], index: int) -> int:
     return hosts[:index].count(hosts[index]) if index < len(hosts) else 0
 
 
-def any_set(*names: str) -> bool:
+def _any_set(*names: str) -> bool:
     return any(_variable(name, "") for name in names)
 
 

@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 
 from spola import _core
-from spola.group.errors import PeerError
 from spola.group.team import Team
 from spola.memory.tensors import Span, bytes_at
 
@@ -107,10 +106,6 @@ class Links:
         for thread in (*self._listeners.values(), *self._senders):
             thread.join(_GRACE)
         del self._gloo, self._receive, self._on_fault  # They refer back to the owner, which can now be freed.
-
-    def check(self, peer: int) -> None:
-        if peer in self.faults:
-            raise PeerError(self.faults[peer])
 
     def _start(self, loop: Callable[[int], None], peer: int) -> threading.Thread:
         thread = threading.Thread(target=loop, args=(peer,), name=f"spola link {self._names[peer]}", daemon=True)

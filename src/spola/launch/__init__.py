@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from spola.group.launchers import Place, torchrun_place
-from spola.launch.devices import Devices, choose_devices
+from spola.launch.devices import Devices as Devices, choose_devices as choose_devices
 from spola.launch.local import run_on_local_ranks
 from spola.launch.program import Program, run_as_one_rank
-
-__all__ = ["Devices", "choose_devices", "launch", "launch_on"]
 
 Result = TypeVar("Result")
 
@@ -40,8 +38,3 @@ def launch(
     place = place or torchrun_place()
     result: Result | None = run_as_one_rank(program, place) if place else run_on_local_ranks(program, ranks)
     return result
-
-
-def launch_on(devices: Devices, function: Callable[..., Result], *args: Any, **options: Any) -> Result | None:
-    """`launch` for a command, which joins the job of any launcher."""
-    return launch(function, *args, ranks=devices.ranks, backend=devices.backend, place=devices.place, **options)

@@ -44,28 +44,6 @@ class Degrees:
         return f"data {self.data} x sharding {self.sharding} x tensor {self.tensor}, experts over {self.expert}"
 
 
-def fit_degrees(
-    ranks: int, *, data: int | None = None, sharding: int | None = 1, tensor: int = 1, expert: int | None = None
-) -> Degrees:
-    """The degrees on `ranks` ranks. `sharding`, or else `data`, of None takes what is left; `expert` of None, all."""
-    everyone = f"the {ranks} ranks" if ranks > 1 else "the 1 rank"
-    expert = ranks if expert is None else expert
-    _require_divisor("expert-parallel", expert, ranks, everyone)
-    _require_divisor("tensor-parallel", tensor, ranks, everyone)
-    left = ranks // tensor
-    room = everyone if tensor == 1 else f"{left}, which is what a tensor-parallel size of {tensor} leaves of {everyone}"
-    if sharding is None:
-        _require_divisor("data-parallel", data or 1, left, room)
-        sharding = left // (data or 1)
-    _require_divisor("sharding", sharding, left, room)
-    if data not in (None, left // sharding):
-        raise ValueError(
-            f"The data-parallel size is {data}, but data x sharding {sharding} x tensor {tensor} must make {everyone}: "
-            f"use {left // sharding}, or leave it out."
-        )
-    return Degrees(left // sharding, sharding, tensor, expert)
-
-
 def nearest_divisors(wanted: int, number: int) -> str:
     """Up to four divisors of `number`, those nearest to `wanted`, for a message."""
     divisors = (n for n in range(1, number + 1) if number % n == 0)
@@ -94,7 +72,7 @@ class LossScaling:
 @dataclass(frozen=True)
 class Recipe:
     data: int | None = None
-    """Degrees, as `fit_degrees` takes them."""
+    """Degrees. `sharding`, or else `data`, of None takes what is left; `expert` of None, all."""
     sharding: int | None = 1
     tensor: int = 1
     expert: int | None = None
@@ -108,4 +86,21 @@ class Recipe:
     merge_average: bool = True
 
     def degrees(self, ranks: int) -> Degrees:
-        return fit_degrees(ranks, data=self.data, sharding=self.sharding, tensor=self.tensor, expert=self.expert)
+        """The degrees on `ranks` ranks."""
+        everyone = f"the {ranks} ranks" if ranks > 1 else "the 1 rank"
+        data, sharding, tensor = self.data, self.sharding, self.tensor
+        expert = ranks if self.expert is None else self.expert
+        _require_divisor("expert-parallel", expert, ranks, everyone)
+        _require_divisor("tensor-parallel", tensor, ranks, everyone)
+        left = ranks // tensor
+        room = f"{left}, which is what a tensor-parallel size of {tensor} leaves of " * (tensor != 1) + everyone
+        if sharding is None:
+            _require_divisor("data-parallel", data or 1, left, room)
+            sharding = left // (data or 1)
+        _require_divisor("sharding", sharding, left, room)
+        if data not in (None, left // sharding):
+            raise ValueError(
+                f"The data-parallel size is {data}, but data x sharding {sharding} x tensor {tensor} must make "
+                f"{everyone}: use {left // sharding}, or leave it out."
+            )
+        return Degrees(left // sharding, sharding, tensor, expert)

@@ -44,7 +44,7 @@ class Folder:
             entry = locate(self._url)
         except ImportError as error:
             raise ValueError(f"{self._url} needs a package that is not installed: {error}") from error
-        self.is_local, self.is_flat = entry.is_local, entry.is_flat
+        self.is_local = entry.is_local
         self.local_path = Path(entry.path) if entry.is_local else None
 
     def __str__(self) -> str:
@@ -166,13 +166,6 @@ class Folder:
                 if is_ours(name):
                     partial.remove()
             atomic.abort_uploads(entry, lambda name: "/" not in name and is_ours(name))
-
-    def copy(self, name: str, new_name: str) -> None:
-        """Copies a file or a whole folder."""
-        with self._entry(name, "copy") as entry:
-            target = self._root() / new_name
-            target.make_parent()
-            entry.copy(target)
 
     def move(self, name: str, new_name: str) -> None:
         """Moves a file or a whole folder to a name that is free. An object store copies, and then removes."""

@@ -30,16 +30,16 @@ _LARGEST_ALLOWANCE = 0.2
 @dataclass(frozen=True)
 class Difference:
     name: str
-    alone: float
+    one_process: float
     """The value in one process; of a gradient, its norm."""
-    parallel: float
-    relative: float
+    layout: float
+    relative_difference: float
     """Of a gradient, the norm of the difference over the norm."""
     tolerance: float
 
     @property
     def passes(self) -> bool:
-        return self.relative <= self.tolerance
+        return self.relative_difference <= self.tolerance
 
 
 @dataclass(frozen=True)

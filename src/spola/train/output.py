@@ -9,8 +9,7 @@ import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from spola.checkpoint import export_model
-from spola.checkpoint.adapter import export_adapter
+from spola.checkpoint import export_adapter, export_model
 from spola.checkpoint.export import require_whole_export
 from spola.group.team import team_of
 from spola.storage import CheckpointError, Claim, DamageError, Folder
@@ -69,9 +68,10 @@ class Output:
         stack.enter_context(self._locked())
         claim = stack.enter_context(Claim(self.folder, say, meanwhile))
         self.folder = Folder(self.name, claim.require)
-        self.folder.remove_partials(_is_ours)
-        for name in filter(_is_trial, self.folder.names()):
-            self.folder.remove(name)
+        self.folder.remove_partials(lambda name: name.startswith((NAME, EXCHANGE, _EXPORTED_STEP)))
+        for name in self.folder.names():
+            if name.startswith(_TRIAL) and name.removeprefix(_TRIAL).isdigit():
+                self.folder.remove(name)
         return claim.name
 
     @contextlib.contextmanager
@@ -149,14 +149,6 @@ class Output:
         except ValueError:
             say(f"{self.folder.address(_EXPORTED_STEP)} holds no step, so the model will be exported again.")
             return None
-
-
-def _is_ours(name: str) -> bool:
-    return name.startswith((NAME, EXCHANGE, _EXPORTED_STEP))
-
-
-def _is_trial(name: str) -> bool:
-    return name.startswith(_TRIAL) and name.removeprefix(_TRIAL).isdigit()
 
 
 def _default_name(settings: Settings) -> str:

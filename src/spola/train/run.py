@@ -17,7 +17,7 @@ from spola.group.team import team_of
 from spola.interrupts import handling_stop_signals
 from spola.parallel.recipe import Recipe
 from spola.terminal import say
-from spola.train.data.inputs import has_other_data, read_inputs, refuse_changes
+from spola.train.data.inputs import has_other_data, name_of, read_inputs, refuse_changes
 from spola.train.data.stream import Draw, Stream
 from spola.train.logs.exchange_log import ExchangeLog
 from spola.train.logs.progress import introduce, show_progress
@@ -69,8 +69,9 @@ class _Run:
         self.inputs = inputs = read_inputs(settings, config)
         transformers.logging.disable_progress_bar()  # Downloads have shown theirs; the rest would come from every rank.
         told = {flag(name): value for name, value in vars(settings).items() if name not in PATHS}
+        held_out = list(map(name_of, inputs.held_out.corpora)) if inputs.held_out else []
         # Each host reads its own copy of the data, the model and the settings, and one may be stale.
-        terms = told | {"the layout": recipe} | inputs.identity | {"--eval-data": inputs.held_out_name}
+        terms = told | {"the layout": recipe} | inputs.identity | {"--eval-data": held_out}
         team_of().agree("spola train", terms, "Give every host the same files and flags.")
         stack.enter_context(self.output.claimed())
         self.checkpoints = Checkpoints(
@@ -180,7 +181,8 @@ class _Run:
             started = time.perf_counter()
             for draw in self.stream.draws(epochs):
                 record = self._take_step(draw, steps, started, caught) | opening
-                if self.inputs.held_out and (self.step == steps or _divides(settings.eval_every, self.step)):
+                is_due = settings.eval_every and self.step % settings.eval_every == 0
+                if self.inputs.held_out and (self.step == steps or is_due):
                     record |= self._evaluate(self.inputs.held_out)
                     self.stop_signal = trainer.agree_on_signal(caught)
                 opening, started = {}, time.perf_counter()
@@ -261,7 +263,3 @@ class _Run:
     def _say(self, *lines: str) -> None:
         if self.rank == 0:
             say(*lines)
-
-
-def _divides(every: int, step: int) -> bool:
-    return every > 0 and step % every == 0

@@ -34,27 +34,17 @@ def run(options: Options) -> None:
     comparison = launch_run(check, settings, recipe, options.tolerance)
     if comparison is None:
         return
-    records = [
-        {
-            "name": difference.name,
-            "one_process": difference.alone,
-            "layout": difference.parallel,
-            "relative_difference": difference.relative,
-            "tolerance": difference.tolerance,
-            "verdict": "same" if difference.passes else "DIFFERS",
-        }
-        for difference in comparison.differences
-    ]
+    records = [vars(one) | {"verdict": "same" if one.passes else "DIFFERS"} for one in comparison.differences]
     title = f"One step on {comparison.degrees}, in {settings.dtype}. A parameter stands for its gradient."
     print_records(title, records, as_json=options.json)
     if comparison.moved_slots:
         print(f"{comparison.moved_slots} slots went to other experts than in one process.", file=sys.stderr)
     if failed := [difference for difference in comparison.differences if not difference.passes]:
-        worst = max(failed, key=lambda difference: difference.relative)
+        worst = max(failed, key=lambda difference: difference.relative_difference)
         sys.exit(
             f"The layout changes the step: {len(failed)} of {len(records)} figures are past the tolerance. The worst "
-            f"is {worst.name}, off by {worst.relative:.2g} where {worst.tolerance:.2g} is allowed."
+            f"is {worst.name}, off by {worst.relative_difference:.2g} where {worst.tolerance:.2g} is allowed."
         )
     if not options.json:
-        largest = max(difference.relative for difference in comparison.differences)
+        largest = max(difference.relative_difference for difference in comparison.differences)
         print(f"The layout takes the step of one process: the largest relative difference is {largest:.2g}.")

@@ -30,8 +30,7 @@ class Options:
 def run(options: Options) -> None:
     import torch
 
-    from spola.checkpoint import export_model
-    from spola.checkpoint.adapter import export_adapter
+    from spola.checkpoint import export_adapter, export_model
     from spola.checkpoint.checkpoints import find_checkpoint
     from spola.storage import Folder
 

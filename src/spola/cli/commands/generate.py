@@ -16,11 +16,10 @@ def run(options: Settings) -> None:
 
     from spola.generate.run import generate
     from spola.generate.source import find_source, prompt_tokens
-    from spola.launch import choose_devices, launch_on
+    from spola.launch import choose_devices, launch
 
     devices = choose_devices(options.device, options.ranks, cpu_ranks=1)
     source = find_source(options.model)
-    prompt = prompt_tokens(source, options)
-    settings = dataclasses.replace(options, device=devices.type)
-    if summary := launch_on(devices, generate, source, prompt, settings):
+    arguments = source, prompt_tokens(source, options), dataclasses.replace(options, device=devices.type)
+    if summary := launch(generate, *arguments, ranks=devices.ranks, backend=devices.backend, place=devices.place):
         say(summary)

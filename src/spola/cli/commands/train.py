@@ -17,7 +17,6 @@ from spola.terminal import printable
 from spola.train.settings import Settings
 
 if TYPE_CHECKING:
-    from spola.train.dry_run import Forecast
     from spola.train.run import Outcome
 
 
@@ -50,14 +49,6 @@ def run(options: Options) -> None:
             sys.exit(128 + outcome.signal)
 
 
-def _dry_run(settings: Settings, recipe: Recipe) -> None:
-    from spola.launch import choose_devices
-    from spola.train.dry_run import forecast
-
-    ranks = settings.ranks or int(os.environ.get("WORLD_SIZE", 0)) or choose_devices(settings.device, None).ranks
-    _print_forecast(forecast(settings, recipe, ranks), settings.seq_len)
-
-
 def _preview(settings: Settings, count: int) -> None:
     from spola.train.data.describe import preview
 
@@ -85,7 +76,12 @@ def _report(outcome: "Outcome") -> Iterator[str]:
         yield f"The model is in {outcome.model}"
 
 
-def _print_forecast(forecast: "Forecast", seq_len: int) -> None:
+def _dry_run(settings: Settings, recipe: Recipe) -> None:
+    from spola.launch import choose_devices
+    from spola.train import dry_run
+
+    size = settings.ranks or int(os.environ.get("WORLD_SIZE", 0)) or choose_devices(settings.device, None).ranks
+    forecast = dry_run.forecast(settings, recipe, size)
     degrees = forecast.degrees
     print(
         f"Mesh: {degrees.ranks:,} ranks = data {degrees.data} x sharding {degrees.sharding} x tensor {degrees.tensor}"
@@ -93,7 +89,7 @@ def _print_forecast(forecast: "Forecast", seq_len: int) -> None:
     sharded = f", sharded over {degrees.expert_sharding}" if degrees.expert_sharding > 1 else ""
     print(f"Experts: spread over {degrees.expert} ranks; replicas: {degrees.expert_replicas}{sharded}")
     print(f"Parameters: {forecast.parameters:,}, of which {forecast.trained:,} train")
-    print(f"A rank's step: {forecast.micro_steps} x {forecast.micro_batch} samples of {seq_len:,} tokens\n")
+    print(f"A rank's step: {forecast.micro_steps} x {forecast.micro_batch} samples of {settings.seq_len:,} tokens\n")
     memory = [
         {"ranks": _listed(ranks), "parameters": f"{load.parameters:,}", **_sizes(load.memory)}
         for ranks, load in forecast.loads

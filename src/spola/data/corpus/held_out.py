@@ -12,10 +12,6 @@ from spola.data.formats.records import Completion, Conversation, Item, Labelled,
 _PART = 1 << 20  # Bytes.
 
 
-class HeldOutError(ValueError):
-    """The held-out share leaves one side without a sample."""
-
-
 def choose_side(item: Item, share: float, scratch: IO[bytes]) -> tuple[bool, Item]:
     """Whether the item is held out, and the item again, whose parts may now lie in `scratch` until the next call.
 

@@ -11,7 +11,6 @@ from spola.arguments import argument
 from spola.data.cache import CachedFile, Facts, cache_folder, cached
 from spola.data.corpus.documents import Corpus
 from spola.data.corpus.examples import Examples
-from spola.data.corpus.held_out import HeldOutError
 from spola.data.corpus.notes import BadRecordsError, Notes
 from spola.data.corpus.packing import plan_samples
 from spola.data.formats.readers import Reading, TokenType
@@ -106,7 +105,7 @@ def _require_both_sides(data: str, train: Facts, held_out: Facts, seq_len: int) 
     least = seq_len if "dtype" in train else 1
     if train["num_tokens"] + held_out["num_tokens"] >= least > min(train["num_tokens"], held_out["num_tokens"]):
         side = held_out if held_out["num_tokens"] < least else train
-        raise HeldOutError(
+        raise ValueError(
             f"{held_out['records']:,} of the {train['records'] + held_out['records']:,} records in {data} fall in the "
             f"held-out share, which leaves {side['num_tokens']:,} tokens to "
             f"{'evaluate' if side is held_out else 'train'} on, too few for a sample. Records are never split, and a "

@@ -12,15 +12,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from spola.data.formats.records import (
-    Item,
-    RecordError,
-    RecordWarning,
-    choose_columns,
-    columns_to_read,
-    no_column,
-    read_records,
-)
+from spola.data.formats.records import Found, RecordWarning, choose_columns, columns_to_read, no_column, read_records
 
 ROWS_AT_ONCE = 256
 
@@ -31,7 +23,7 @@ _Place = tuple[str, ...]  # The keys that lead from a row to a value.
 _PRINTED_AS_JSON = {"arguments", "tools", "functions", "documents"}
 
 
-def read_parquet(stream: IO[bytes], name: str, column: str | None) -> Iterator[Item | RecordError | RecordWarning]:
+def read_parquet(stream: IO[bytes], name: str, column: str | None) -> Iterator[Found]:
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -42,7 +34,7 @@ def read_parquet(stream: IO[bytes], name: str, column: str | None) -> Iterator[I
         raise ValueError(f"{name} cannot be read as Parquet: {error}") from error
 
 
-def read_arrow(batches: Batches, name: str, column: str | None) -> Iterator[Item | RecordError | RecordWarning]:
+def read_arrow(batches: Batches, name: str, column: str | None) -> Iterator[Found]:
     rows = _Rows(batches, name, column)
     yield from read_records(enumerate(rows, 1), f"{name}, row", column)
     if rows.uncertain:

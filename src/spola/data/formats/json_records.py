@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from spola.data.formats.lines import is_text, not_text, read_lines
-from spola.data.formats.records import Item, RecordError, RecordWarning, read_records
+from spola.data.formats.records import Found, RecordError, read_records
 
 _DECODER = json.JSONDecoder(strict=False)  # A tab may stand in a string as it is.
 _SPACE = re.compile(r"\s*")
 
 
-def read_json(stream: IO[bytes], name: str, column: str | None) -> Iterator[Item | RecordError | RecordWarning]:
+def read_json(stream: IO[bytes], name: str, column: str | None) -> Iterator[Found]:
     lines = ((number, line) for number, line in read_lines(stream, name) if line.strip())
     opening = list(itertools.islice(lines, 2))
     every = itertools.chain(opening, lines)

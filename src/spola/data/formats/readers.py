@@ -20,11 +20,10 @@ from spola.arguments import argument
 from spola.data.formats.csv_records import csv_records
 from spola.data.formats.json_records import read_json
 from spola.data.formats.lines import is_text, not_text, read_lines
-from spola.data.formats.records import Item, RecordError, RecordWarning, Text, Tokens, read_records
+from spola.data.formats.records import Found, Text, Tokens, read_records
 from spola.data.sources.listing import is_data
 
 TokenType = Literal["uint16", "uint32"]
-Found = Item | RecordError | RecordWarning
 
 
 class Reading(NamedTuple):

@@ -59,6 +59,7 @@ class Labelled(NamedTuple):
 
 
 Item = Text | Tokens | Conversation | Completion | Labelled
+Found = Item | RecordError | RecordWarning
 
 _MASKS = ("completion_mask", "assistant_masks")
 _SHAREGPT = ("conversations", "conversation")
@@ -115,9 +116,7 @@ def no_column(where: str, column: str | None, names: Iterable[str]) -> RecordErr
     return RecordError(f"{where}: there is no {wanted(column)}, only {list(names)}. Choose or rename the column.")
 
 
-def read_records(
-    records: Iterable[tuple[int, object]], place: str, column: str | None
-) -> Iterator[Item | RecordError | RecordWarning]:
+def read_records(records: Iterable[tuple[int, object]], place: str, column: str | None) -> Iterator[Found]:
     """The items of one file's numbered records. The first decides the columns, so a later one cannot lack them.
 
     A bad record gives a RecordError in its item's place, and one that comes in a record's place is passed on.

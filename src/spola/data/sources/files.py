@@ -9,7 +9,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from spola.data.formats.readers import Found, Reading, read_file
+from spola.data.formats.readers import Reading, read_file
+from spola.data.formats.records import Found
 from spola.data.sources.hub import HubDataset, parse_hub_name
 from spola.data.sources.listing import list_files
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spola.data.cache import Record
-from spola.data.formats.readers import Found, Reading
+from spola.data.formats.readers import Reading
+from spola.data.formats.records import Found
 
 _NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]*))?(?::(\w+))?")
 _REVISION = re.compile(r"@(\w[\w./-]*)")

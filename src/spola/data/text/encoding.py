@@ -13,7 +13,7 @@ from spola.arguments import argument
 from spola.data.chat import Example
 from spola.data.formats.records import Completion
 from spola.data.text.affixes import common_prefix
-from spola.data.text.long_texts import CHUNK, encode_long, tokens_before
+from spola.data.text.long_texts import CHUNK, Chunk, encode_long
 from spola.data.text.tokenizer import Encoder
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def encode_completions(encoder: Encoder, items: Sequence[Completion]) -> Iterato
     for item, text in zip(items, texts, strict=True):
         if len(text) <= CHUNK:
             encoding = next(short)
-            ids, start = np.array(encoding.ids, np.int32), tokens_before(encoding, len(item.prompt))
+            ids, start = np.array(encoding.ids, np.int32), Chunk(0, encoding).tokens_before(len(item.prompt))
         else:
             ids, start = encode_long(backend, text, len(item.prompt))
         first = [] if ids[:1].tolist() == encoder.start else encoder.start

@@ -15,7 +15,7 @@ _OVERLAP = 3 << 10
 _SHIFTS = 32
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     start: int
     encoding: "Encoding"
 
@@ -28,10 +28,6 @@ class _Chunk(NamedTuple):
         return bisect.bisect_right(range(len(self.encoding)), position, key=lambda token: self.span(token)[1])
 
 
-def tokens_before(encoding: "Encoding", position: int) -> int:
-    return _Chunk(0, encoding).tokens_before(position)
-
-
 def encode_long(tokenizer: "Tokenizer", text: str, position: int = 0) -> tuple[NDArray[np.int32], int]:
     """The ids of the whole text, and how many of them end before the character `position`."""
     parts, before = [], 0
@@ -41,7 +37,7 @@ def encode_long(tokenizer: "Tokenizer", text: str, position: int = 0) -> tuple[N
     return np.concatenate(parts), before
 
 
-def _chunks(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Chunk, int, int]]:
+def _chunks(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[Chunk, int, int]]:
     """Each chunk, and the range of its tokens that are the whole text's.
 
     A chunk's edges disturb only the tokens near them. Two chunks are joined where they give the same tokens at the
@@ -49,8 +45,8 @@ def _chunks(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Chunk, int, in
     encoding if each two neighbours in it are the encoding of their own text.
     """
 
-    def encode(start: int, end: int) -> _Chunk:
-        return _Chunk(start, tokenizer.encode(text[start:end], add_special_tokens=False))
+    def encode(start: int, end: int) -> Chunk:
+        return Chunk(start, tokenizer.encode(text[start:end], add_special_tokens=False))
 
     left, first, end = encode(0, CHUNK), 0, CHUNK
     while end < len(text):
@@ -72,7 +68,7 @@ def _chunks(tokenizer: "Tokenizer", text: str) -> Iterator[tuple[_Chunk, int, in
     yield left, first, len(left.encoding)
 
 
-def _tokens_from(chunk: _Chunk, seam: int) -> tuple[int, list[tuple[int, tuple[int, int]]]]:
+def _tokens_from(chunk: Chunk, seam: int) -> tuple[int, list[tuple[int, tuple[int, int]]]]:
     """The place of the first token after the seam, and the ids and characters of those in the next third."""
     first, last = chunk.tokens_before(seam), chunk.tokens_before(seam + _OVERLAP // 3)
     return first, list(zip(chunk.encoding.ids[first:last], map(chunk.span, range(first, last)), strict=True))

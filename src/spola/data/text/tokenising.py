@@ -14,8 +14,8 @@ from spola.data.cache import Facts
 from spola.data.corpus.documents import CorpusWriter
 from spola.data.corpus.held_out import choose_side
 from spola.data.corpus.notes import LISTED, BadRecordsError
-from spola.data.formats.readers import Found, Reading
-from spola.data.formats.records import Completion, Item, Labelled, RecordError, RecordWarning, Text, Tokens
+from spola.data.formats.readers import Reading
+from spola.data.formats.records import Completion, Found, Item, Labelled, RecordError, RecordWarning, Text, Tokens
 from spola.data.sources.files import Source
 from spola.data.text.labelling import ExampleWriter
 from spola.data.text.tokenizer import Encoder

@@ -7,6 +7,8 @@ from transformers.utils.hub import resolve_revision
 
 from spola.compat.transformers_loader import find_model_file, find_weight_files
 
+_resolved = cache(resolve_revision)
+
 
 def split_revision(name: str) -> tuple[str, str | None]:
     """The folder or repository in a name, and the branch, tag or commit that it asks for. A path may hold an @."""
@@ -28,11 +30,6 @@ def resolve(name: str) -> tuple[str, str | None]:
     """
     repository, revision = split_revision(name)
     return (name, None) if Path(repository).exists() else (repository, _resolved(repository, revision))
-
-
-@cache
-def _resolved(repository: str, revision: str | None) -> str | None:
-    return resolve_revision(repository, revision)
 
 
 def commit_of(name: str) -> str | None:

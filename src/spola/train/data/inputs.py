@@ -21,7 +21,7 @@ from spola.train.settings import Settings
 
 # Entries of config.json that say how it was saved or how to call it, not what the model is.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache", "output_router_logits"}
-Identity = Mapping[str, Any]
+Identity = dict[str, Any]
 """What a checkpoint's position and optimizer state depend on, by the names that a refusal uses."""
 
 _OF_THE_DATA = {"data", "--weights", "--seq-len", "--pack"}
@@ -34,29 +34,20 @@ class Inputs:
     """None for token ids that came without one."""
     data: Mixture
     held_out: Mixture | None
-    identity: dict[str, Any]
-    """What a checkpoint's position and optimizer state depend on, by the names that a refusal uses."""
+    identity: Identity
     new_tokens: tuple[int, ...]
     """The tokenizer's ids that the model does not know."""
     pinned: dict[str, str]
     """Each flag that names something on the Hub, with the value that pins it to what was read."""
 
     @property
-    def corpora(self) -> list[Corpus | Examples]:
-        return [*self.data.corpora, *(self.held_out.corpora if self.held_out else ())]
-
-    @property
     def largest_id(self) -> int:
-        return max(corpus.largest_id for corpus in self.corpora)
+        return max(corpus.largest_id for data in (self.data, self.held_out) if data for corpus in data.corpora)
 
     @property
     def stop_ids(self) -> set[int]:
         """The tokens that end the answers which are trained on."""
         return {token for corpus in self.data.corpora if isinstance(corpus, Examples) for token in corpus.stop_ids}
-
-    @property
-    def held_out_name(self) -> list[str]:
-        return [name_of(corpus) for corpus in self.held_out.corpora] if self.held_out else []
 
 
 def name_of(corpus: Corpus | Examples) -> str:

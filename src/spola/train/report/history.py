@@ -22,11 +22,6 @@ class Curve(NamedTuple):
     values: "array[float]"
 
 
-class Resume(NamedTuple):
-    after: int
-    ranks: int | None
-
-
 @dataclass
 class ExpertLoad:
     """The rows of each expert over some steps, as [layers, experts]. A layer with fewer experts ends in NaN."""
@@ -51,7 +46,7 @@ class History:
 
     def __init__(self, folder: Folder) -> None:
         self.curves: defaultdict[str, Curve] = defaultdict(lambda: Curve(array("q"), array("d")))
-        self.resumes: list[Resume] = []
+        self.resumes: list[tuple[int, int | None]] = []  # After which step, and on how many ranks.
         self.ranks: int | None = None
         self.layers: list[str] = []
         self.whole_load: ExpertLoad | None = None
@@ -75,7 +70,7 @@ class History:
                 self.curves[name].values.append(line[name])
         self.ranks = int(line["ranks"]) if "ranks" in line else None
         if "resumed_from" in line:
-            self.resumes.append(Resume(int(line["resumed_from"]), self.ranks))
+            self.resumes.append((int(line["resumed_from"]), self.ranks))
         if "initial_eval_loss" in line:
             self.curves["eval_loss"].steps.insert(0, 0)
             self.curves["eval_loss"].values.insert(0, line["initial_eval_loss"])
