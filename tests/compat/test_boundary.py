@@ -7,7 +7,7 @@ from pathlib import Path
 import spola
 
 SOURCE = Path(spola.__file__).parent
-PUBLIC_IN_PYTHON = {"_replace", "_exit", "_current_frames"}
+PUBLIC_IN_PYTHON = {"_asdict", "_replace", "_exit", "_current_frames"}
 OURS_AS_TEXT = {
     "_core",
     "_gather_output",
@@ -15,6 +15,7 @@ OURS_AS_TEXT = {
     "_name_or_path",
     "_sysconfig",
     "_url",
+    "_lora_A",
     "_ALLOC_FAILED",
     "_spola_distributed",
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import spola.kernels.rows
+import spola.kernels
 
 pytestmark = [pytest.mark.long, pytest.mark.parametrize("architecture", [80, 90], ids="triton-sm_{}".format)]
 EVERY_CASE = bool(os.environ.get("SPOLA_TEST_ALL_KERNELS"))
@@ -31,8 +31,8 @@ def instructions(kernel):
 
 
 def test_every_kernel_compiles_with_no_atomics_and_fits_any_cards_shared_memory(compiled, architecture):
-    sources = "".join(path.read_text() for path in Path(spola.kernels.rows.__path__[0], "triton").glob("*.py"))
-    assert {kernel["name"] for kernel in compiled[architecture]} == set(re.findall(r"launch\((_\w+)", sources))
+    sources = "".join(path.read_text() for path in Path(spola.kernels.__path__[0]).rglob("*.py"))
+    assert {kernel["name"] for kernel in compiled[architecture]} == set(re.findall(r"\blaunch\((_\w+)", sources))
     for kernel in compiled[architecture]:
         assert f".target sm_{architecture}" in kernel["ptx"]
         assert kernel["shared"] <= 99 << 10

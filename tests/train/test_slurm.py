@@ -19,6 +19,7 @@ def task(rank, tasks, port=1):
 
 def test_sruns_tasks_are_the_ranks_of_one_run(runs, tmp_path):
     def run(rank):
+        torch.set_num_threads(1)  # As if srun had bound the task to one core. The number of threads orders the sums.
         with task(rank, 3, port):
             runs.train(steps=3)
 
@@ -31,7 +32,8 @@ def test_sruns_tasks_are_the_ranks_of_one_run(runs, tmp_path):
         process.kill()
     assert [process.exitcode for process in processes] == [0, 0, 0]
     assert runs.column("ranks") == [3, 3, 3]
-    runs.assert_same_as(runs.elsewhere(tmp_path / "local").train(steps=3, ranks=3))
+    with mock.patch("os.sched_getaffinity", return_value={0, 1, 2}):
+        runs.assert_same_as(runs.elsewhere(tmp_path / "local").train(steps=3, ranks=3))
 
 
 @pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3)])
