@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import spola
 from spola import fleet
+from spola.exchange.transports.packed import PackedTransport
 from tests.ranks import Ranks
 
 
@@ -93,3 +95,20 @@ def test_long_waits_that_will_end_are_left_alone():
     calls[1 - rank % 2]()
     thread.join()
     assert total == 9
+
+
+@pytest.mark.ranks(2, backend="spola")
+def test_a_rank_whose_background_dispatch_is_still_packing_holds_nobody_up():
+    rank, exchange, pack = dist.get_rank(), spola.Exchange(4, kernels="torch"), PackedTransport.dispatch
+
+    def slowly(*arguments):
+        time.sleep(2 * (rank == 0))
+        return pack(*arguments)
+
+    with mock.patch.object(PackedTransport, "dispatch", autospec=True, side_effect=slowly) as packing:
+        pending = dispatch(exchange, async_op=True)
+        if rank == 1:
+            pending.wait()
+        dist.all_reduce(torch.ones(3))
+        pending.wait()
+    packing.assert_called_once()

@@ -3,6 +3,7 @@
 # One signature here stands for the several overloads in torch's stubs.
 # mypy: disable-error-code="override, assignment"
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
@@ -102,6 +103,7 @@ class Group(dist.ProcessGroup):
             running_call = cluster.running_call
         record = CallRecord(hosts.key, team.names, running_call, self._mailbox.close)
         self._queue = CallQueue(self._callbacks, record.awaited)
+        record.backlog = self._queue.waiting
         if len(hosts.members) == 1:
             self._fast_path = _core.FastPath(
                 hosts.connection, self.timeout, Tensor, self._queue.waiting, *SWITCH, terms
@@ -119,7 +121,8 @@ class Group(dist.ProcessGroup):
                 job = partial(self._run, stage, prepare(stage, *args), timeout)
             except ValueError as error:
                 # The peers are making this call too, and hear of it there.
-                complaint = f"On rank {self._own_name}, {str(error)[:1].lower()}{str(error)[1:].removesuffix('.')}."
+                clause = re.sub(r"^[A-Z][a-z]*\b", lambda word: word[0].lower(), str(error))  # A name keeps its case.
+                complaint = f"On rank {self._own_name}, {clause.removesuffix('.')}."
                 refusal = partial(self._run, Staging(), partial(self._engine.refuse, complaint), timeout)
                 self._queue.submit(refusal, "a refusal", [])
                 raise ValueError(complaint) from None

@@ -10,10 +10,11 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from spola.group.deadlock import CallRecord
 from spola.group.lifetime import AtExit
 
 T = TypeVar("T")
@@ -63,20 +64,14 @@ class Pending(Generic[T]):
             self._moved.set()
 
 
-class _UnderWay(Protocol):
-    def join(self) -> None: ...
-
-
 class Background:
-    def __init__(
-        self,
-        lock: _Context,
-        interrupt: Callable[[], None] = lambda: None,
-        awaited: Callable[[], _Context] = nullcontext,
-    ) -> None:
-        """Whoever starts a call holds `lock`. `interrupt` ends a call that is still waiting when the process exits."""
-        self._interrupt, self._lock, self._awaited = interrupt, lock, awaited
-        self.last: _UnderWay | None = None
+    def __init__(self, lock: _Context, record: CallRecord | None) -> None:
+        """Whoever starts a call holds `lock`. `record` is that of the connection, if the calls use one."""
+        self._lock, self._record, self._awaited = lock, record, record.awaited if record else nullcontext
+        self.last: threading.Thread | _OnStream[Any] | None = None
+        self._backlog: set[Pending[Any]] = set()
+        if record:
+            record.backlog = self._backlog
 
     def start(self, move: Callable[[], Any], finish: Callable[[Any], T]) -> Pending[T]:
         pending, before = Pending(finish, self._awaited), self.last
@@ -85,14 +80,17 @@ class Background:
             if before is not None:
                 before.join()
             pending._run(move)
+            self._backlog.remove(pending)
             at_exit.cancel()
 
         def stop() -> None:
-            self._interrupt()
+            if self._record:
+                self._record.leave("it exited while an exchange was under way")
             thread.join(1)
 
         at_exit = AtExit(stop)
         self.last = thread = threading.Thread(target=run, name="spola exchange", daemon=True)
+        self._backlog.add(pending)
         thread.start()
         return pending
 

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class CallRecord:
     """The number of calls begun, and the text and thread of the last one. The thread is 0 once it has ended."""
     leave: Callable[[str], None]
     is_awaited: bool = False
+    backlog: Sized = ()
+    """Work that other threads have yet to finish. They may begin more calls, so the connection is not idle."""
 
     def __post_init__(self) -> None:
         if len(self.names) > 1:
@@ -91,7 +93,7 @@ def _wait_of_main_thread() -> _Wait | None:
     calls = {record: record.running_call() for record in list(_records.values())}
     for record, (number, call, thread) in calls.items():
         if thread == threading.main_thread().ident or (thread and record.is_awaited):
-            begun = {other.key: count for other, (count, _, busy) in calls.items() if not busy}
+            begun = {other.key: count for other, (count, _, busy) in calls.items() if not (busy or other.backlog)}
             return _Wait(record.key, number, call, _neighbours(record.names), begun)
     return None
 

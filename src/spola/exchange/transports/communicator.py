@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
@@ -29,11 +29,10 @@ class Communicator:
         self._key, self._on_spola = hosts.key if hosts else "", isinstance(team.group(), Group)
         self.connection = hosts.connection if hosts and len(hosts.members) == 1 else None
         """None unless all ranks share memory."""
-        self.background = Background(self.lock)
+        record = None
         if self.connection is not None:
             record = CallRecord(self._key, self.names, self.connection.running_call, self.connection.leave)
-            leave = partial(self.connection.leave, "it exited while an exchange was under way")
-            self.background = Background(self.lock, leave, record.awaited)
+        self.background = Background(self.lock, record)
 
     @cached_property
     def background_group(self) -> Any:
