@@ -86,7 +86,7 @@ class _Layer:
     def __init__(self, layer: Any, config: Any) -> None:
         block_name, router_name = _MODULE_NAMES[config.model_type]
         attention, block = layer.self_attn, getattr(layer, block_name)
-        router, held = getattr(block, router_name), block.experts.expert_layer.held
+        router, experts = getattr(block, router_name), block.experts.expert_layer
         self._tensors: list[Tensor] = []
 
         def residual(norm: Any) -> _core.Residual:
@@ -106,13 +106,14 @@ class _Layer:
             attention.head_dim,
             attention.scaling,
         )
+        first, second = (self._matrix(getattr(experts.module, name)) for name in experts.projections)
         self.mixture = _core.Mixture(
             residual(layer.post_attention_layernorm),
             self._matrix(router.weight),
-            self._matrix(block.experts.gate_up_proj),
-            self._matrix(block.experts.down_proj),
-            min(held, default=0),
-            len(held),
+            first,
+            second,
+            min(experts.held, default=0),
+            len(experts.held),
             router.top_k,
             getattr(router, "norm_topk_prob", True),
         )
