@@ -67,9 +67,9 @@ def load_model(
     """A transformers causal language model from a folder or the Hub, distributed, and in training mode.
 
     Every rank calls with the same arguments, and keeps only its own part: no rank ever holds the whole model. Degrees
-    that do not fit the model are refused before any weights are fetched. `prepare(model)` runs once the weights are
-    there and before the model is made parallel: the place to freeze parameters, or to add some, such as PEFT's
-    LoRA. Of those, the values of rank 0 count.
+    that do not fit the model are refused before any weights are fetched. `prepare(model)` is the place to freeze
+    parameters, or to add some, such as PEFT's LoRA. Of those, the values of rank 0 count. The weights are cut by then,
+    so under sharding or tensor parallelism an initialiser that reads them, such as PiSSA, needs `distributed_model`.
 
     Example:
         import transformers

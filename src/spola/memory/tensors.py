@@ -71,6 +71,8 @@ def memory_problem(tensor: Tensor, written: bool = False) -> str | None:
         return (
             "is one of torch's immutable zero tensors, but the call writes to it; pass a clone()" if written else None
         )
+    if type(tensor) in _PLAIN and tensor.layout is torch.strided and _own_storage(tensor) is None:
+        return "has no memory, as after `.data =` with a DTensor; assign a plain tensor, such as its full_tensor()"
     return storage_problem(tensor)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 from spola.exchange import Exchange
 from spola.models.expert_layer import ExpertLayer, block_of
@@ -63,11 +64,12 @@ def build(
 ) -> ParallelModel:
     """A model to train: backward leaves `factor` times the gradient of the sum of the data ranks' losses. Collective.
 
-    `prepare(model)` runs once the weights are there. It may freeze parameters, and add some, of which rank 0's count.
+    `prepare(model)` sees the weights already cut. It may freeze parameters, and add some, of which rank 0's count.
     """
     model = load(source, recipe, mesh, tensor_plan)
     loaded = set(model.parameters())
-    prepare(model)
+    with _CutWeightsGuard():
+        prepare(model)
     added = [p for p in model.parameters() if p not in loaded and not isinstance(p, DTensor)]
     copy_from_first_rank(nn.ParameterList(added), mesh)
     adopt_peft_adapters(model)
@@ -89,6 +91,18 @@ def build(
     if recipe.amp is not None:
         compute_in(model, getattr(torch, recipe.amp), mesh.device.type)
     return ParallelModel(model, recipe, mesh, planned.layers, gradients)
+
+
+class _CutWeightsGuard(TorchFunctionMode):
+    """torch takes `plain.data = dtensor`, but leaves a tensor without memory, whose next use is a segfault."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__ and isinstance(args[1], DTensor) and not isinstance(args[0], DTensor):  # type: ignore[attr-defined]
+            raise ValueError(
+                "prepare sets the .data of a plain tensor from a weight that is cut over the ranks, as PiSSA and OLoRA "
+                "do. Run such an initialiser on the whole model, and pass that to fleet.distributed_model."
+            )
+        return func(*args, **kwargs or {})
 
 
 def _share_random_state(mesh: Mesh) -> None:
