@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spola
 from spola import fleet
+from spola.group.errors import MismatchError
 from spola.parallel.step import gradients
 from tests.fleet import loops
 from tests.fleet.loops import CLIP, LR, assert_same, batch, build, distribute, share, start, summed_loss
@@ -254,3 +255,42 @@ def test_float16_scales_the_loss_and_all_ranks_skip_an_overflow_on_one():
     with pytest.warns(UserWarning, match="the loss was not scaled"):
         optimizer.step()
     assert model.weight.item() == pytest.approx(before - LR)
+
+
+@two_ranks
+def test_a_strategy_that_changes_after_init_must_change_alike_on_all_ranks():
+    strategy = start()
+    _, model = distribute("dense")
+    sgd(model, strategy=strategy if dist.get_rank() else None)
+    if dist.get_rank():
+        sgd(model)
+    strategy.gradient_merge, strategy.gradient_merge_configs = True, {"k_steps": 2 + dist.get_rank()}
+    for given in (strategy, None):
+        with pytest.raises(MismatchError, match="merge_steps: 2 on rank 0, 3 on rank 1"):
+            sgd(model, strategy=given)
+
+
+@two_ranks
+def test_hooks_see_the_users_groups_and_what_a_step_writes_into_them_stays():
+    class Counting(torch.optim.SGD):
+        def step(self):
+            super().step()
+            for group in self.param_groups:
+                group["count"] = group.get("count", 0) + 1
+
+    def halve(optimizer, *_):
+        (group,) = optimizer.param_groups
+        group["lr"] /= 2
+
+    start(ep=2)
+    _, model = distribute("moe")
+    inner = Counting(model.parameters(), lr=1.0, foreach=True)
+    optimizer = fleet.distributed_optimizer(inner)
+    optimizer.minimize(mean_loss(model, 0))
+    assert optimizer.param_groups[0]["count"] == 1
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(halve)
+    optimizer.register_step_post_hook(halve)
+    optimizer.minimize(mean_loss(model, 1))
+    assert optimizer.get_lr() == LR / 4
+    assert len(optimizer.param_groups[0]["params"]) == len(list(model.parameters()))

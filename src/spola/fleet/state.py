@@ -29,9 +29,11 @@ class State:
     """Each distributed model's gradients, and the recipe by which it was distributed."""
 
     def follow(self, strategy: DistributedStrategy | None = None) -> Recipe:
-        """Reads the strategy again, or another in its place. Only the degrees are settled at `init`."""
+        """Reads the strategy again, or another in its place. Collective if that changes the recipe."""
         strategy = self.strategy if strategy is None else strategy
         recipe, warning = _read(strategy)
+        if recipe != self.recipe and not job.has_servers():
+            team_of().agree("Fleet with a changed strategy", vars(recipe), "Give every rank the same strategy.")
         if (degrees := _fit(recipe)) != self.mesh.degrees:
             raise ValueError(
                 f"The strategy now asks for {degrees}, but fleet.init made the mesh for {self.mesh.degrees}. Set the "
@@ -64,9 +66,10 @@ def init(
     """
     global _state, _meshes
     strategy = DistributedStrategy() if strategy is None else strategy
-    recipe, warning = _read(strategy)
+    recipe, _ = _read(strategy)
     job.enter(role_maker, is_collective)
-    device_type = "cuda" if job.is_worker() and _trains_on_gpus() else "cpu"
+    may_use_gpus = not dist.is_initialized() or "nccl" in dist.get_backend_config()  # The user's group decides.
+    device_type = "cuda" if job.is_worker() and torch.cuda.is_available() and may_use_gpus else "cpu"
     if job.has_servers():  # Workers end at different times, so the servers' side averages their dense gradients.
         _fit(recipe)
         mesh = Mesh(torch.empty(0, device=device_type).device)
@@ -75,9 +78,8 @@ def init(
         key = dist.group.WORLD, _fit(recipe)
         _meshes = {known: mesh for known, mesh in _meshes.items() if known[0] is key[0]}
         mesh = _meshes[key] = _meshes.get(key) or mesh_of(key[1], device_type)
-    _state = State(strategy, recipe, mesh, warning)
-    if warning is not None and job.is_first_worker():
-        warnings.warn(warning, stacklevel=2)
+    _state = State(strategy, recipe, mesh)
+    _state.follow()  # For its warning.
 
 
 def state() -> State:
@@ -145,8 +147,3 @@ def _fit(recipe: Recipe) -> Degrees:
             "are plainly data-parallel, in float32 or bfloat16. Take that out of the strategy."
         )
     return Degrees()
-
-
-def _trains_on_gpus() -> bool:
-    """A default group that the user made for CPUs has the last word."""
-    return torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config())

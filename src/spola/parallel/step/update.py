@@ -59,13 +59,27 @@ class Update:
 
     @traced("optimizer step")
     def step(self) -> None:
-        """Fused and foreach updates take tensors of one mesh at a time, so for this call mixed groups are split."""
-        groups = self.optimizer.param_groups
-        self.optimizer.param_groups = [part for group in groups for part in _by_mesh(group)]
-        try:
-            self.optimizer.step()
-        finally:
-            self.optimizer.param_groups = groups
+        """Fused and foreach updates take tensors of one mesh at a time, so mixed groups are split, inside all hooks."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+        def split(*_: object) -> None:
+            join()  # The hooks run again if a subclass's step calls that of its base.
+            parts.extend((group, part) for group in groups for part in _by_mesh(group))
+            optimizer.param_groups = [part for _, part in parts]
+
+        def join(*_: object) -> None:
+            while parts:
+                group, part = parts.pop()
+                group.update(part, params=group["params"])
+                optimizer.param_groups = groups
+
+        with optimizer.register_step_pre_hook(split), optimizer.register_step_post_hook(join) as first:
+            first.hooks_dict_ref().move_to_end(first.id, last=False)  # type: ignore[union-attr]
+            try:
+                optimizer.step()
+            finally:
+                join()
 
     def adapt_loss_scale(self, *, is_finite: bool) -> None:
         if (rule := self._scaling) is None:
