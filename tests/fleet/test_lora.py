@@ -6,12 +6,14 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 import spola
 from spola import fleet
 from spola.checkpoint import Checkpoints, export_model
 from spola.checkpoint.adapter import export_adapter
+from spola.memory.tensors import memory_problem
 from tests.fleet.loops import batch, start
 from tests.fleet.test_model import assert_same_gradients, save
 from tests.parallel.models import tiny_config
@@ -28,7 +30,7 @@ CONFIGS = {
 def injecting(**options):
     def adapt(model):
         torch.manual_seed(0)
-        peft.inject_adapter_in_model(peft.LoraConfig(r=2, init_lora_weights=False, **options), model, "tuned")
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, **{"init_lora_weights": False} | options), model, "tuned")
 
     return adapt
 
@@ -114,9 +116,20 @@ def test_a_whole_peft_model_is_distributed_and_exported(tmp_path):
 @pytest.mark.parametrize(
     ("options", "export", "message"),
     [
-        ({"use_dora": True}, export_adapter, "no LoRA adapter of the plain kind"),
-        ({"use_dora": True}, export_model, "only the checkpoint has"),
-        ({"modules_to_save": ["input_layernorm"]}, export_adapter, r"trains .*input_layernorm.* too"),
+        *(
+            (options, export, f"has {feature} .* neither export supports")
+            for export in (export_adapter, export_model)
+            for feature, options in {
+                "DoRA": {"use_dora": True},
+                "lora_bias": {"lora_bias": True},
+                "modules_to_save": {"modules_to_save": ["input_layernorm"]},
+                "an adapter on embeddings": {"target_modules": ["embed_tokens"]},
+                "PEFT's trainable tokens": {"trainable_token_indices": [1]},
+                "LoRA that is not plain": {"init_lora_weights": "mica"},
+            }.items()
+        ),
+        ({"init_lora_weights": "pissa"}, export_adapter, r"no longer the base's \(pissa\)"),
+        ({"init_lora_weights": "olora"}, export_adapter, r"no longer the base's \(olora\)"),
         ({"target_modules": ["lm_head"]}, export_model, "is tied to"),
     ],
 )
@@ -126,3 +139,47 @@ def test_what_an_export_would_lose_is_refused(options, export, message, tmp_path
     spola.save_checkpoint(tmp_path / "saved", model)
     with pytest.raises(ValueError, match=message):
         export(tmp_path / "saved", tmp_path / "out")
+
+
+@pytest.mark.ranks(2, backend="spola")
+def test_no_adapter_is_exported_once_a_frozen_weight_has_changed_on_any_rank_or_another_trains(tmp_path):
+    save("mixtral", tmp_path)
+    start(ep=2)
+    model = fleet.load_model(tmp_path, prepare=injecting(target_modules=["q_proj"]))
+    with Checkpoints(tmp_path / "run", base=str(tmp_path)) as checkpoints, torch.no_grad():
+        model.model.layers[0].mlp.experts.down_proj.to_local().add_(dist.get_rank())
+        checkpoints.save(1, model)
+        model.model.norm.requires_grad_()
+        checkpoints.save(2, model)
+    for step, message in {1: r"no longer the base's .*down_proj", 2: "trains model.norm.weight too"}.items():
+        with pytest.raises(ValueError, match=message):
+            export_adapter(checkpoints.path(step), tmp_path / "out")
+
+
+@pytest.mark.ranks(2, backend="spola")
+@pytest.mark.parametrize(("kind", "layout"), [("pissa", {"mp": 2}), ("olora", {"sharding": 2})])
+def test_initialisers_that_read_weights_are_refused_on_cut_ones_and_work_on_a_whole_model(kind, layout, tmp_path):
+    (adapt := injecting(target_modules=["q_proj"], init_lora_weights=kind))(plain := save("mixtral", tmp_path))
+    start(**layout)
+    with pytest.raises(ValueError, match="cut over the ranks, as PiSSA and OLoRA"):
+        fleet.load_model(tmp_path, prepare=adapt)
+    model = fleet.distributed_model(copy.deepcopy(plain))
+    assert_same_gradients(model, plain)
+    hollow = torch.nn.Parameter(torch.ones(1))
+    hollow.data = next(p for p in model.parameters() if isinstance(p, DTensor)).detach()
+    assert "has no memory" in memory_problem(hollow)
+
+
+@pytest.mark.ranks(2, backend="spola")
+def test_spread_adapters_are_unloaded_but_never_merged(tmp_path):
+    base = save("mixtral", tmp_path)
+    untuned = logits_of(base)
+    start(ep=2)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **CONFIGS["experts"])
+    model = fleet.distributed_model(peft.get_peft_model(base, config))
+    tuned = logits_of(model)
+    for merge in (model.merge_adapter, model.merge_and_unload):
+        with pytest.raises(ValueError, match="cannot merge into weights that are spread"):
+            merge()
+        assert torch.equal(logits_of(model), tuned)
+    torch.testing.assert_close(logits_of(model.unload()), untuned)

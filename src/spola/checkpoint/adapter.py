@@ -11,7 +11,7 @@ import torch
 from spola.checkpoint.base_model import name_base
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
-from spola.models.lora.adapters import Described, by_expert, flattened
+from spola.models.lora.adapters import Described, by_expert
 from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
 from spola.storage import Folder, PathLike
 
@@ -22,6 +22,13 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 
 _PEFT_MODEL = "base_model.model."
 _FACTOR_A = re.compile(r"(?P<linear>.+)\.lora_A\.default\.weight|(?P<experts>.+)_lora_A")
+_UNSUPPORTED = {
+    "DoRA": r"\.lora_magnitude_vector\.",
+    "lora_bias": r"\.lora_B\.[^.]+\.bias$",
+    "modules_to_save": r"\.modules_to_save\.",
+    "an adapter on embeddings": r"\.lora_embedding_A\.",
+    "PEFT's trainable tokens": r"\.trainable_tokens_delta\.",
+}
 
 
 def _plain(name: str) -> str:
@@ -50,6 +57,7 @@ class Adapters:
         lora = reader.manifest.get("lora") or {"adapters": list(_by_their_names(reader)) if ALPHA in self.plain else []}
         self.adapted: list[Described] = [one | {"weight": _plain(one["weight"])} for one in lora["adapters"]]
         self.others = [name for name in lora.get("others", ()) if not name.endswith(TOKEN_ROWS)]
+        self.changed: list[str] = lora.get("changed", [])
         if self.adapted:
             factors, self.plain = {ALPHA, *(name for one in self.adapted for name in (one["A"], one["B"]))}, {}
             for name, value in self._saved.items():
@@ -60,6 +68,16 @@ class Adapters:
                     self.plain[_plain(name)] = value
             order = {name: place for place, name in enumerate(self.plain)}
             self.adapted.sort(key=lambda one: order[one["weight"]])
+
+    def require_exportable(self) -> None:
+        left = self.others if self.adapted else self.plain  # An adapter that is switched off does not count.
+        found = [(kind, name) for kind, sign in _UNSUPPORTED.items() for name in self.plain if re.search(sign, name)]
+        found += [("LoRA that is not plain or not active", name) for name in left if ".lora_A." in name]
+        if found:
+            raise ValueError(
+                f"{self._reader.folder} has {found[0][0]} ({found[0][1]}), which neither export supports. Load it "
+                "into the same PEFT model with spola.load_checkpoint in one process, and save that with PEFT."
+            )
 
     def merge(self, name: str, weight: torch.Tensor, is_transposed: bool) -> torch.Tensor:
         """A weight with what was trained for it, if anything. In float32, as bfloat16 would round much of that away."""
@@ -90,8 +108,8 @@ class Adapters:
         for place, (owner, one) in enumerate(zip(owners, self.adapted, strict=True)):
             a, b = self._factors(one, dtype, meta)
             prefix = _PEFT_MODEL + owner + ".base_layer" * owners[place + 1 : place + 3].count(owner)
-            names = f"{prefix}.lora_A.weight", f"{prefix}.lora_B.weight"
-            yield from zip(names, flattened(a, b) if a.ndim == 3 else (a, b), strict=True)
+            yield f"{prefix}.lora_A.weight", a.flatten(0, -2)  # For experts, these undo `by_expert`.
+            yield f"{prefix}.lora_B.weight", b.permute(1, 2, 0).flatten(1) if b.ndim == 3 else b
         for layer, keys in self.token_layers().items():
             rows = self._reader.read_or_meta(keys[TOKEN_ROWS], meta).to(dtype)
             yield f"{_PEFT_MODEL}{layer}.token_adapter.trainable_tokens_delta", rows
@@ -112,11 +130,14 @@ def export_adapter(
     reader, folder = Reader(Folder(checkpoint)), Folder(out)
     reader.check_files()
     adapters = Adapters(reader)
+    adapters.require_exportable()
     targets = {one["weight"].removesuffix("" if one["is_parameter"] else ".weight"): one for one in adapters.adapted}
     if not targets:
         raise ValueError(f"{checkpoint} holds no LoRA adapter of the plain kind. Export its whole model.")
-    if adapters.others or len(targets) < len(adapters.adapted):
-        more = f"trains {adapters.others[0]} too" if adapters.others else "has several adapters on one weight"
+    lost = [f"trains {name} too" for name in adapters.others]
+    lost += [f"has frozen weights that are no longer the base's ({cause})" for cause in adapters.changed]
+    if lost or len(targets) < len(adapters.adapted):
+        more = lost[0] if lost else "has several adapters on one weight"
         raise ValueError(f"{checkpoint} {more}, which one adapter cannot hold. Export its whole model.")
     r, alpha = adapters.adapted[0]["r"], adapters.adapted[0]["alpha"]
     entry = reader.manifest.get("base", {})

@@ -4,6 +4,7 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,7 +70,8 @@ def base_files(entry: Mapping[str, Any], name: str | None) -> list[str]:
 class _Verdict(NamedTuple):
     parameter: "weakref.ref[Tensor]"
     stamp: tuple[object, ...]
-    is_unchanged: bool
+    is_unchanged: bool | None
+    """None if the base has nothing to compare it with."""
 
 
 class FrozenWeights:
@@ -88,19 +90,18 @@ class FrozenWeights:
         self.entry["compared"] = True
         self._verdicts: dict[str, _Verdict] = {}
 
-    def left_out(self, model: nn.Module, optimizers: Optimizers) -> set[str]:
-        """The names of the parameters that are frozen, have no optimizer state, and are the base's. Collective."""
+    def compare(self, model: nn.Module, optimizers: Optimizers) -> tuple[set[str], set[str]]:
+        """The frozen parameters that are the base's and have no optimizer state, and those that differ. Collective."""
         with self._team.together(FAILURES) as kept:
-            named = NamedModel(model)
+            parameters = {name: p for name, p in NamedModel(model).values.items() if isinstance(p, nn.Parameter)}
             states = [innermost(optimizer).state for optimizer in listed(optimizers)]
-            frozen = {
-                name: p for name, p in named.values.items() if isinstance(p, nn.Parameter) and not p.requires_grad
-            }
-            idle = {name: p for name, p in frozen.items() if not any(state.get(p) for state in states)}
-            self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if name in idle}
-            kept += sorted(frozen.keys() - self._unchanged(_Base(self._files, model), idle))
-            kept += [name for name, p in named.values.items() if isinstance(p, nn.Parameter) and p.requires_grad]
-        return frozen.keys() - kept
+            frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
+            self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if name in frozen}
+            unchanged = self._unchanged(_Base(self._files, model), frozen)
+            for name, parameter in parameters.items():
+                if name not in unchanged or any(state.get(parameter) for state in states):
+                    kept.append((name, name in frozen and self._verdicts[name].is_unchanged is False))
+        return frozen.keys() - dict(kept), {name for name, differs in kept if differs}
 
     def read_changed(self, model: nn.Module, manifest: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """For a resume: the parts of the model that the checkpoint leaves to the base, but that are not the base's now.
@@ -137,16 +138,16 @@ class FrozenWeights:
                 self._verdicts[name] = _Verdict(weakref.ref(parameter), stamp, self._equals(base, name, parameter))
         return {name for name in parameters if self._verdicts[name].is_unchanged}
 
-    def _equals(self, base: "_Base", name: str, parameter: Tensor) -> bool:
+    def _equals(self, base: "_Base", name: str, parameter: Tensor) -> bool | None:
         part = local(parameter)
-        try:
-            return base.holds(parameter) and all(
-                torch.equal(part[block.local_slices], saved.to(part))
-                for block in self._parts.of(name, parameter).blocks
-                for saved in base.read(parameter, block.slices)
-            )
-        except (OSError, SafetensorError):  # The base has gone since the run began, so the checkpoint must do without.
-            return False
+        with suppress(OSError, SafetensorError):  # The base may have gone since the run began.
+            if base.holds(parameter):
+                return all(
+                    torch.equal(part[block.local_slices], saved.to(part))
+                    for block in self._parts.of(name, parameter).blocks
+                    for saved in base.read(parameter, block.slices)
+                )
+        return None
 
 
 class _Base:

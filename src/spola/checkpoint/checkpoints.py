@@ -222,7 +222,7 @@ class Checkpoints:
         Call it after the first step, when the optimizer has made its state.
         """
         self.wait()
-        part = plan_writes(self._team, model, optimizer, None, partial(self._model_files, model), self._frozen)
+        part = plan_writes(self._team, None, model, optimizer, None, partial(self._model_files, model), self._frozen)
         with self._team.together(FAILURES):
             self._snapshot.reserve([tensor for _, _, tensor in part.blocks])
 
@@ -250,18 +250,9 @@ class Checkpoints:
                 f"The step to save is {step}, but {self._folder} is at step {max(self._newest, 0)}. "
                 "Call resume() to go on or to go back, or use another folder for another run."
             )
-        self._saving = Save(
-            self._folder / _name(step),
-            self._team,
-            model,
-            optimizer,
-            state,
-            partial(self._model_files, model),
-            None if wait else self._snapshot,
-            self._frozen,
-            first,
-            partial(self._prune, step),
-        )
+        folder, snapshot = self._folder / _name(step), None if wait else self._snapshot
+        part = plan_writes(self._team, folder, model, optimizer, state, partial(self._model_files, model), self._frozen)
+        self._saving = Save(folder, self._team, part, snapshot, first, partial(self._prune, step))
         self._newest = step
         if wait:
             self.wait()

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class _Weights:
             self._base = SavedWeights(base_files(reader.manifest["base"], base), self._model, self._shapes)
         self._float32 = float32_patterns(self._model)
         if self._model is not None:
+            self._adapters.require_exportable()
             expected = self._model.state_dict()
             require_same_names(f"its own {CONFIG}", expected, self._shapes, reader.folder)
             for name, shape in self._shapes.items():
@@ -81,8 +83,13 @@ class _Weights:
         for name in layer:
             experts = self._model and expert_layer(self._model.get_submodule(name.rpartition(".")[0]))
             merged = self._adapters.merge(name, self._read(name, meta), bool(experts and experts.is_transposed))
-            tensors[name] = self._cast(name, merged)
-        return self._as_in_files(tensors)
+            casts = self._dtype and merged.is_floating_point() and not any(part in name for part in self._float32)
+            tensors[name] = merged.to(self._dtype) if casts else merged
+        if self._model is None or not tensors:
+            return tensors
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return dict(revert_weight_conversion(self._model, tensors))
 
     def _read(self, name: str, meta: bool) -> torch.Tensor:
         if name in self._keys:
@@ -94,21 +101,6 @@ class _Weights:
                 f"weight. Save the model with save_pretrained, and give that copy as {argument('base')}."
             )
         return torch.empty(shape, dtype=self._base.dtype(name), device="meta") if meta else self._base.read(name, shape)
-
-    def _cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        casts = self._dtype and tensor.is_floating_point() and not any(part in name for part in self._float32)
-        return tensor.to(self._dtype) if casts else tensor
-
-    def _as_in_files(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        if self._model is None or not tensors:
-            return tensors
-        from transformers.core_model_loading import revert_weight_conversion
-
-        return dict(revert_weight_conversion(self._model, tensors))
-
-    def stream(self, layers: list[list[str]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for layer in layers:
-            yield from self.get(layer).items()
 
 
 def _plan_files(weights: _Weights) -> list[tuple[list[list[str]], dict[str, torch.Tensor]]]:
@@ -163,7 +155,7 @@ def export_model(
     homes: dict[str, str] = {}
     sizes: Counter[torch.dtype] = Counter()
     for name, (layers, shapes) in zip(names, plan, strict=True):
-        write_tensors(folder, name, shapes, weights.stream(layers))
+        write_tensors(folder, name, shapes, chain.from_iterable(weights.get(layer).items() for layer in layers))
         homes |= dict.fromkeys(shapes, name)
         for tensor in shapes.values():
             sizes[tensor.dtype] += tensor.nbytes

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, merge, read_manifest, write_manifest
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
@@ -74,23 +73,12 @@ class Save:
         self,
         folder: Folder,
         team: Team,
-        model: nn.Module,
-        optimizer: Optimizers,
-        state: Mapping[str, Any] | None,
-        files: Callable[[], Mapping[str, bytes]],
+        part: WritePlan,
         snapshot: Snapshot | None = None,
-        frozen: FrozenWeights | None = None,
         before_commit: Callable[[], object] = lambda: None,
         after_commit: Callable[[], None] = lambda: None,
     ) -> None:
         self._folder, self._team = folder, team
-
-        def begin() -> Mapping[str, bytes]:
-            found = files()
-            folder.touch(UNFINISHED)  # Before any rank writes.
-            return found
-
-        part = plan_writes(team, model, optimizer, state, begin, frozen)
         # Each save has names of its own, so one that replaces a checkpoint leaves it whole until the manifest changes.
         self._stems = [f"rank-{rank:05d}-{part.mark}" for rank in range(team.size)]
         self._abandoned = False
@@ -246,4 +234,5 @@ def save_checkpoint(
         model = torch.nn.Linear(4, 4)
         spola.save_checkpoint("checkpoint", model, torch.optim.AdamW(model.parameters()), {"consumed_samples": 64})
     """
-    Save(Folder(path), team_of(group), model, optimizer, state, lambda: model_files(model, tokenizer)).wait()
+    folder, team = Folder(path), team_of(group)
+    Save(folder, team, plan_writes(team, folder, model, optimizer, state, lambda: model_files(model, tokenizer))).wait()

@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor
 
 from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.local_blocks import LocalPart, LocalParts, local
-from spola.checkpoint.manifest import SPREAD, encode
+from spola.checkpoint.manifest import SPREAD, UNFINISHED, encode
 from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
 from spola.checkpoint.tensorfile import DTYPE_NAMES, checksum
 from spola.group.team import Team
-from spola.models.lora.adapters import describe_adapters
+from spola.models.lora.adapters import describe_adapters, rewriting_initialisers
 from spola.resharding import Block
-from spola.storage.folder import FAILURES
+from spola.storage.folder import FAILURES, Folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -57,33 +57,16 @@ def model_files(model: nn.Module, tokenizer: "PreTrainedTokenizerBase | None") -
 class Contents:
     """A rank's view of a checkpoint: `fields` for the manifest, which refer to `tensors` by key."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizers: Optimizers,
-        state: Mapping[str, Any] | None,
-        team: Team,
-        base: Mapping[str, Any] | None,
-        left_out: Container[str],
-    ) -> None:
-        if not isinstance(state, Mapping | None):
-            raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
+    def __init__(self, named: NamedModel, optimizers: Optimizers, team: Team, left_out: Container[str]) -> None:
         self._team, self._parts = team, LocalParts(team.global_rank)
         self.shard_names, self._left_out = self._parts.shard_names, left_out
         self._keys: dict[int, str] = {}
         self.tensors: dict[str, tuple[torch.Tensor, LocalPart]] = {}
         self._own: set[str] = set()  # Keys that no other rank has.
-        named = NamedModel(model)
         self.fields: dict[str, Any] = {
-            "state": encode(state or {}, "state"),
-            **({"base": base} if base else {}),
             "model": {name: self._model_value(name, value) for name, value in named.values.items()},
             "optimizer": self._optimizers(named, optimizers),
         }
-        if adapters := list(describe_adapters(named.module, named.name_of)):
-            trained = {name for name, value in named.values.items() if getattr(value, "requires_grad", False)}
-            others = trained.difference(*((one["A"], one["B"]) for one in adapters))
-            self.fields["lora"] = {"adapters": adapters, "others": sorted(others)}
         self._buffers = {key for key in self._keys.values() if not isinstance(self.tensors[key][0], nn.Parameter)}
         self.add_own(f"random/{team.rank}/cpu", torch.get_rng_state())
         if torch.cuda.is_initialized():
@@ -183,20 +166,32 @@ class WritePlan(NamedTuple):
 
 def plan_writes(
     team: Team,
+    folder: Folder | None,
     model: nn.Module,
     optimizer: Optimizers,
     state: Mapping[str, Any] | None,
     files: Callable[[], Mapping[str, bytes]],
     frozen: FrozenWeights | None = None,
 ) -> WritePlan:
-    """Collective. Only the first rank calls `files`, after it has found nothing else wrong."""
-    base, left_out = (None, set()) if frozen is None else (frozen.entry, frozen.left_out(model, optimizer))
+    """Collective. Only the first rank calls `files` and marks `folder`, after it has found nothing else wrong."""
+    left_out, changed = frozen.compare(model, optimizer) if frozen else ((), ())
     with team.together(FAILURES) as said:
-        contents = Contents(model, optimizer, state, team, base, left_out)
+        if not isinstance(state, Mapping | None):
+            raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
+        head = {"state": encode(state or {}, "state")} | ({"base": frozen.entry} if frozen else {})
+        contents = Contents(named := NamedModel(model), optimizer, team, left_out)
+        contents.fields = head | contents.fields
+        if adapters := list(describe_adapters(named.module, named.name_of)):
+            trained = {name for name, value in named.values.items() if getattr(value, "requires_grad", False)}
+            others = trained.difference(*((one["A"], one["B"]) for one in adapters))
+            causes = rewriting_initialisers(named.module) + sorted(changed)
+            contents.fields["lora"] = {"adapters": adapters, "others": sorted(others), "changed": causes}
         outline = contents.outline()
         if team.rank == 0:
             for name, data in files().items():
                 contents.add_own(f"file/{name}", torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)))
+            if folder is not None:
+                folder.touch(UNFINISHED)  # Before any rank writes.
         said.append((checksum(repr(outline).encode()), contents.shard_names, secrets.token_hex(4)))
     digests, shard_names, marks = zip(*said, strict=True)
     return WritePlan(contents, contents.blocks_to_write(_find_replicas(team, outline, digests, shard_names)), marks[0])

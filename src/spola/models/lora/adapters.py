@@ -12,9 +12,10 @@ from typing import Any, TypedDict, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from spola.compat.dtensor import local
-from spola.models.expert_layer import Factors, expert_layer, expert_layers
+from spola.models.expert_layer import ExpertLayer, Factors, expert_layer, expert_layers
 from spola.models.seeds import derive_seed
 
 _NAME = "default"  # PEFT's, for a model's only adapter.
@@ -63,11 +64,6 @@ def by_expert(a: Tensor, b: Tensor, r: int) -> tuple[Tensor, Tensor]:
     return a.unflatten(0, (-1, r)), b.unflatten(1, (r, -1)).permute(2, 0, 1)
 
 
-def flattened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The other way."""
-    return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-
-
 def add_adapters(model: nn.Module, weights: Iterable[str], r: int, alpha: float, seed: int) -> None:
     """Freezes a model, and gives these weights float32 adapters that change nothing yet.
 
@@ -111,31 +107,51 @@ def _draw(seeds: Sequence[int], r: int, inputs: int, device: torch.device) -> Te
 
 def adopt_peft_adapters(model: nn.Module) -> None:
     """Has the expert layers apply the adapters that PEFT has put on them. It would form each expert's whole weight."""
-    for wrapper in filter(_is_peft_layer, model.modules()):
+    wrappers = list(filter(_is_peft_layer, model.modules()))
+    for wrapper in wrappers:
+        wrapper.merge = partial(_merge, wrappers, wrapper)
         if (layer := expert_layer(wrapper.get_base_layer())) and wrapper.parameter_name in layer.projections:
             layer.adapters.append(_PeftFactors(wrapper, wrapper.parameter_name))
             wrapper.forward = partial(nn.Module.__call__, wrapper.base_layer)
+            wrapper.unload_and_optionally_merge_module = partial(_unload, layer, wrapper)
         elif layer:
             raise ValueError(f"PEFT adapts the experts' {wrapper.parameter_name}, but Spola only {layer.projections}.")
 
 
+def _merge(wrappers: Sequence[nn.Module], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Looks at all of a model's wrappers, so that a refusal leaves none of them merged."""
+    if any(isinstance(parameter, DTensor) for one in wrappers for parameter in one.parameters()):
+        raise ValueError("PEFT cannot merge into weights that are spread over ranks. Save a checkpoint and export it.")
+    type(wrapper).merge(wrapper, *args, **kwargs)
+
+
+def _unload(layer: ExpertLayer, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT asks only the outermost wrapper of a module, which takes the others with it."""
+    module = type(wrapper).unload_and_optionally_merge_module(wrapper, *args, **kwargs)
+    layer.adapters = [adapter for adapter in layer.adapters if not isinstance(adapter, _PeftFactors)]
+    return module
+
+
+def rewriting_initialisers(model: nn.Module) -> list[str]:
+    """Those of PEFT's that have taken the first factors out of the frozen weights."""
+    configs = [config for module in model.modules() for config in vars(module).get("peft_config", {}).values()]
+    kinds = {str(getattr(config, "init_lora_weights", "")).lower() for config in configs}
+    return sorted(kind for kind in kinds if kind.startswith(("pissa", "olora", "corda", "astra", "loftq", "lora_ga")))
+
+
 def describe_adapters(model: nn.Module, name_of: Callable[[Tensor], str]) -> Iterator[Described]:
     """The plain LoRA adapters that act on the model. DoRA and other variants are left out."""
-
-    def described(weight: str, a: Tensor, b: Tensor, r: int, alpha: float, is_parameter: bool) -> Described:
-        return Described(weight=weight, A=name_of(a), B=name_of(b), r=r, alpha=alpha, is_parameter=is_parameter)
-
     for layer in expert_layers(model).values():
         for own in (adapter for adapter in layer.adapters if isinstance(adapter, _SpreadFactors)):
-            a, b = own.parameters
-            yield described(name_of(a).removesuffix("_lora_A"), a, b, a.shape[1], own.alpha, True)
+            (a, b), r = map(name_of, own.parameters), own.parameters[0].shape[1]
+            yield Described(weight=a.removesuffix("_lora_A"), A=a, B=b, r=r, alpha=own.alpha, is_parameter=True)
     for wrapper in filter(_is_peft_layer, model.modules()):
         for name in _active(wrapper):
             a, b, r = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.r[name]
             if a.ndim == 2 and name not in wrapper.lora_variant and not wrapper.fan_in_fan_out:
-                leaf = getattr(wrapper, "parameter_name", None)
+                leaf, alpha = getattr(wrapper, "parameter_name", None), round(wrapper.scaling[name] * r, 12)
                 weight = f"{name_of(a).rpartition('.lora_A.')[0]}.{leaf or 'weight'}"
-                yield described(weight, a, b, r, round(wrapper.scaling[name] * r, 12), leaf is not None)
+                yield Described(weight=weight, A=name_of(a), B=name_of(b), r=r, alpha=alpha, is_parameter=bool(leaf))
 
 
 def _is_peft_layer(module: Any) -> TypeGuard[Any]:
