@@ -294,3 +294,25 @@ def test_hooks_see_the_users_groups_and_what_a_step_writes_into_them_stays():
     optimizer.minimize(mean_loss(model, 1))
     assert optimizer.get_lr() == LR / 4
     assert len(optimizer.param_groups[0]["params"]) == len(list(model.parameters()))
+
+
+@two_ranks
+def test_a_wrapper_that_skips_the_init_of_optimizer_steps():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.param_groups, self.state, self.defaults, self.inner = (
+                inner.param_groups,
+                inner.state,
+                inner.defaults,
+                inner,
+            )
+
+        def step(self):
+            self.inner.step()
+
+    start()
+    _, model = distribute("dense")
+    weight = next(model.parameters())
+    before = weight.detach().clone()
+    fleet.distributed_optimizer(Wrapper(torch.optim.SGD(model.parameters(), LR))).minimize(mean_loss(model, 0))
+    torch.testing.assert_close(weight, before - LR * weight.grad)

@@ -21,6 +21,7 @@ class Update:
 
     def __init__(self, optimizer: Optimizer, models: Sequence[Gradients], recipe: Recipe, mesh: Mesh) -> None:
         self.optimizer, self.models, self._mesh = optimizer, models, mesh
+        Optimizer.__setstate__(optimizer, {})  # Gives step hooks to a wrapper that has skipped `Optimizer.__init__`.
         self._scaling = recipe.loss_scaling if recipe.amp == "float16" else None
 
     @property
@@ -49,8 +50,7 @@ class Update:
 
         Collective. `sums` (float64) rides on its one all-reduce, and is summed over all ranks in place.
         """
-        square = self._own_square()
-        total = self._mesh.sum_all(square if sums is None else torch.cat([square, sums]))
+        total = self._mesh.sum_all(torch.cat([self._own_square(), *([] if sums is None else [sums])]))
         if sums is not None:
             sums.copy_(total[1:])
         if limit < (norm := math.sqrt(total[0].item())) < math.inf:
