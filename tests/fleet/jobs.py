@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import socket
 from unittest import mock
 
@@ -9,8 +10,14 @@ from spola.fleet import job
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Below the kernel's own range, from which any other socket could take one before a test binds it."""
+    ports = []
+    for port in random.Random().sample(range(20_000, 32_000), 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            break
+    return ports
 
 
 def server_variables(rank, workers, ports):
