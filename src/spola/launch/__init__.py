@@ -25,8 +25,9 @@ def launch(
 
     CPU ranks are forked, so whatever the caller has imported costs them nothing. GPU ranks (a backend with NCCL) start
     afresh, so `function` and `args` must pickle; "cuda" then means the rank's own GPU. Each rank gets `threads`
-    threads, by default an equal share of the cores. `timeout` is the group's, in seconds, and also how long a local
-    rank may stay stopped. SIGINT and SIGTERM are passed on to the ranks, and a second one kills them.
+    threads, by default OMP_NUM_THREADS or an equal share of the cores, and CPU ranks are pinned to NUMA nodes.
+    `timeout` is the group's, in seconds, and also how long a local rank may stay stopped. SIGINT and SIGTERM are passed
+    on to the ranks, and a second one kills them.
 
     A failure on any rank ends them all and raises SystemExit with one message. If memory ran out, `memory_advice` ends
     that message.

@@ -11,6 +11,7 @@ from spola import limits
 from spola.arguments import argument
 from spola.group.join import ON_CPUS, ON_GPUS
 from spola.group.launchers import Place, launched_place
+from spola.launch.cores import Cores
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ def require_local_ranks(count: int) -> None:
         )
 
 
-def choose_devices(device: Literal["auto", "cpu", "cuda"], ranks: int | None, cpu_ranks: int = 2) -> Devices:
-    """A GPU a rank if there are GPUs, and by default all of them, else `cpu_ranks`.
+def choose_devices(device: Literal["auto", "cpu", "cuda"], ranks: int | None, cpu_ranks: int | None = None) -> Devices:
+    """A GPU a rank if there are GPUs, and by default all of them, else `cpu_ranks` or one for each NUMA node.
 
     Under a launcher the ranks are those that it has started. Raises SystemExit if there are too few GPUs.
     """
@@ -48,7 +49,7 @@ def choose_devices(device: Literal["auto", "cpu", "cuda"], ranks: int | None, cp
         reason = "sees no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
         sys.exit(f"{argument('device')} is cuda, but torch {torch.__version__} {reason}. Use {way_out}.")
     if not gpus:
-        return Devices("cpu", ranks or cpu_ranks, place)
+        return Devices("cpu", ranks or cpu_ranks or Cores.read().default_ranks, place)
     option, here = argument("ranks"), ranks or gpus
     if place is not None:  # Other launchers do not say how many ranks a host has. There, each finds out as it joins.
         option, here = "the number of ranks a host in torchrun", int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from spola.arguments import argument
 from spola.group.launchers import Place
 from spola.interrupts import STOP_SIGNALS, handling_stop_signals, interruptible
+from spola.launch.cores import Cores
 from spola.launch.devices import require_local_ranks
 from spola.launch.failures import Cause, Failure, describe_death, describe_error
 from spola.launch.program import Program
@@ -42,7 +43,7 @@ class _Rank(NamedTuple):
 def run_on_local_ranks(program: Program, count: int) -> Any:
     """Gives rank 0's result."""
     require_local_ranks(count)
-    program = dataclasses.replace(program, threads=program.threads or max(1, len(os.sched_getaffinity(0)) // count))
+    program = dataclasses.replace(program, threads=program.threads or Cores.read().threads(count))
     # OpenMP's threads do not survive a fork, and a child would wait for them for ever. They restart on next use.
     ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_HARD)
     ranks: list[_Rank] = []
@@ -97,6 +98,7 @@ def _serve(program: Program, parent: int, store_descriptor: int, writer: Connect
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
         if not program.on_gpus:  # Or libraries would pick a GPU for a run that is meant for the CPU.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            os.sched_setaffinity(0, Cores.read().cpus(rank, count))
         place = Place(index=rank, workers=count, local_rank=rank)
         try:
             result = program.run(place, dist.FileStore(f"/proc/{parent}/fd/{store_descriptor}", count))

@@ -1,6 +1,7 @@
 """What every rank is to run, and how it runs under a launcher such as torchrun or srun."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from spola.group.join import join, meet
 from spola.group.launchers import Place
+from spola.launch.cores import Cores
 from spola.launch.failures import Cause, describe_error
 from spola.terminal import say
 
@@ -35,6 +37,9 @@ class Program:
         """Joins the default group, and calls the function."""
         if self.threads:
             torch.set_num_threads(self.threads)
+        elif "OMP_NUM_THREADS" not in os.environ:  # torch would not see a cgroup's quota.
+            share = Cores.read().threads(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            torch.set_num_threads(min(torch.get_num_threads(), share))
         join(place, store, self.backend, None if self.timeout is None else timedelta(seconds=self.timeout))
         return self.function(*self.args)
 

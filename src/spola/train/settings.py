@@ -127,7 +127,8 @@ class Settings:
     """Also log to this Weights & Biases project."""
 
     ranks: int | None = None
-    """Local processes to start; by default one for each GPU, or two on CPUs. Under torchrun it is ignored."""
+    """Local processes to start; by default one for each GPU, or on CPUs one for each NUMA node and at least two.
+    Under torchrun it is ignored."""
     expert_parallel: int | None = None
     """Ranks over which the experts are spread; by default all."""
     sharding: int | None = None
