@@ -4,6 +4,7 @@
 #include <numeric>
 #include <span>
 
+#include "collectives/direct.hpp"
 #include "collectives/reduce.hpp"
 #include "shm/copy.hpp"
 #include "shm/rounds.hpp"
@@ -37,8 +38,28 @@ inline size_t total(Parts parts) {
   return std::transform_reduce(parts.begin(), parts.end(), size_t{0}, std::plus{}, [](Bytes p) { return p.size(); });
 }
 
+inline bool overlap(Bytes a, Bytes b) {
+  return std::less{}(a.data(), b.data() + b.size()) && std::less{}(b.data(), a.data() + a.size());
+}
+
+// False on every rank if the outboxes must do it.
+inline bool all_gather_directly(Call& call, DirectReads& reads, Bytes input, Parts outputs) {
+  const bool is_overwritten = std::ranges::any_of(outputs, [&](const Bytes& part) {
+    return overlap(part, input) && (&part != &outputs[call.rank] || part.data() != input.data());
+  });
+  const auto shown = [&](int peer) { return *reinterpret_cast<const Whereabouts*>(call.inbox(peer)); };
+  *reinterpret_cast<Whereabouts*>(call.outbox()) = reads.show(is_overwritten ? nullptr : input.data());
+  call.meet();
+  for (int peer = 0; peer < call.size; ++peer)
+    if (!shown(peer).address) return false;
+  put(outputs[call.rank].data(), input);
+  return reads.read(shown, [&](int peer) { return outputs[peer]; });
+}
+
 // `outputs[r]` gets rank r's input. With one rank's input alone not empty, this is a broadcast.
 inline void all_gather(Call& call, Bytes input, Parts outputs) {
+  DirectReads reads(call, DirectReads::kAllGather, std::ranges::min(outputs, {}, &Bytes::size).size());
+  if (reads.is_wanted() && all_gather_directly(call, reads, input, outputs)) return;
   const size_t step = round_bytes(call), end = longest(outputs);
   const Filler fill(total(outputs));
   for (size_t start = 0; start == 0 || start < end; start += step) {
@@ -84,16 +105,38 @@ struct Spaced {
   }
 };
 
+// Whether all parts are whole and of one size, and no input lies among the outputs.
+inline bool suits_direct_reads(std::span<const Spaced> inputs, std::span<const Spaced> outputs) {
+  const auto is_whole = [&](const Spaced& part) { return part.size == part.run && part.size == inputs[0].size; };
+  if (!std::ranges::all_of(inputs, is_whole) || !std::ranges::all_of(outputs, is_whole)) return false;
+  const auto covering = [](std::span<const Spaced> parts) {
+    uintptr_t first = UINTPTR_MAX, end = 0;
+    for (const Spaced& part : parts) {
+      const auto start = reinterpret_cast<uintptr_t>(part.data);
+      if (part.size) first = std::min(first, start), end = std::max(end, start + part.size);
+    }
+    return std::pair(first, end);
+  };
+  const auto sent = covering(inputs), received = covering(outputs);
+  return sent.second <= received.first || received.second <= sent.first;
+}
+
 // `outputs[r]` gets what rank r has as its input for this rank. With empty parts, this is a gather or a scatter.
-inline void all_to_all(Call& call, std::span<const Spaced> inputs, std::span<const Spaced> outputs) {
+inline void all_to_all(Call& call, std::span<const Spaced> inputs, std::span<const Spaced> outputs,
+                       bool may_read_directly = true) {
   // In the first round every rank shows what it sends and expects, so that all find a difference, and the same end.
   struct Sizes {
     size_t sent, expected;
+    const void* address;
   };
-  const size_t table = round_up(call.size * sizeof(Sizes), kLine);
+  const size_t sizes_bytes = call.size * sizeof(Sizes), table = round_up(sizes_bytes + sizeof(Whereabouts), kLine);
   const size_t step = (std::min(round_bytes(call) + table, call.capacity()) - table) / call.size / kLine * kLine;
   for (int peer = 0; peer < call.size; ++peer)
-    reinterpret_cast<Sizes*>(call.outbox())[peer] = {inputs[peer].size, outputs[peer].size};
+    reinterpret_cast<Sizes*>(call.outbox())[peer] = {inputs[peer].size, outputs[peer].size, inputs[peer].data};
+  DirectReads reads(call, DirectReads::kAllToAll, may_read_directly ? inputs[0].size : 0);
+  const bool would_be_read = reads.is_wanted() && suits_direct_reads(inputs, outputs);
+  *reinterpret_cast<Whereabouts*>(call.outbox() + sizes_bytes) = would_be_read ? reads.show(&reads) : Whereabouts{};
+  const auto shown = [&](int peer) { return *reinterpret_cast<const Whereabouts*>(call.inbox(peer) + sizes_bytes); };
   const auto checked_end = [&] {
     size_t end = 0;
     for (int from = 0; from < call.size; ++from)
@@ -108,6 +151,15 @@ inline void all_to_all(Call& call, std::span<const Spaced> inputs, std::span<con
       }
     return end;
   };
+  const auto read_directly = [&] {
+    copy_bytes(outputs[call.rank].data, inputs[call.rank].data, inputs[call.rank].size);
+    const auto from = [&](int peer) {
+      Whereabouts part = shown(peer);
+      part.address = reinterpret_cast<const Sizes*>(call.inbox(peer))[call.rank].address;
+      return part;
+    };
+    return reads.read(from, [&](int peer) { return Bytes(outputs[peer].data, outputs[peer].size); });
+  };
 
   const Filler fill(std::transform_reduce(outputs.begin(), outputs.end(), size_t{0}, std::plus{},
                                           [](const Spaced& part) { return part.size; }));
@@ -117,10 +169,17 @@ inline void all_to_all(Call& call, std::span<const Spaced> inputs, std::span<con
   for (size_t start = 0, end = 1; start < end; start += step) {
     for (int peer = 0; peer < call.size; ++peer) {
       std::byte* const lane = call.outbox() + table + lane_between(call, call.rank, peer) * step;
-      if (peer != call.rank) inputs[peer].each(start, step, [&](Bytes from, size_t done) { put(lane + done, from); });
+      if (peer != call.rank && !would_be_read)
+        inputs[peer].each(start, step, [&](Bytes from, size_t done) { put(lane + done, from); });
     }
     call.meet();
-    if (start == 0) end = checked_end();
+    if (start == 0) {
+      end = checked_end();
+      int willing = 0;
+      for (int peer = 0; peer < call.size; ++peer) willing += shown(peer).address != nullptr;
+      if (willing == call.size && read_directly()) return;
+      if (willing > 0) return all_to_all(call, inputs, outputs, false);  // Those have put out no data.
+    }
     inputs[call.rank].each(start, step,
                            [&](Bytes from, size_t done) { land(call.rank, start + done, from.size(), from.data()); });
     for (int turn = 1; turn < call.size; ++turn) {

@@ -94,6 +94,7 @@ class Collector {
   // Works on `bytes` of each row. Starts at a meeting, so the pipes are empty and every rank starts at a ring's front.
   Collector(Call& call, Pipes& pipes, const Route& route, const std::byte* rows, size_t row_bytes, size_t bytes)
       : call_(call),
+        pipes_(pipes),
         route_(route),
         rows_(rows),
         row_bytes_(row_bytes),
@@ -131,7 +132,7 @@ class Collector {
       for (int turn = 1; turn < call_.size; ++turn) send((call_.rank + turn) % call_.size);
       for (size_t summed = 0; summed < batch_ * call_.size && token_ < route_.tokens && token_is_here(); ++token_) {
         for (size_t position = token_ * route_.slots; position < (token_ + 1) * route_.slots; ++position)
-          if (const int32_t holder = route_.holders[position]; holder >= 0) terms.add(next_row(holder), position);
+          if (const int32_t holder = route_.holders[position]; holder >= 0) take_row(holder, position, terms);
         terms.sum_into(out + token_ * width, bytes_ / sizeof(T));
         summed += route_.slots;
       }
@@ -141,7 +142,7 @@ class Collector {
   }
 
  private:
-  static constexpr size_t kBatchBytes = 64 << 10;
+  static constexpr size_t kBatchBytes = 64 << 10, kRowsAhead = 4;
 
   // Our end of a pipe. Here its counters count rows; both stood at `base` when the call began.
   struct End {
@@ -166,9 +167,14 @@ class Collector {
 
   void send(int peer) {
     End& end = outs_[peer];
-    for (const size_t stop = end.done + std::min(room(peer), batch_); end.done < stop; ++end.done)
-      copy_bytes(end.ring + end.done % cells_ * cell_, rows_ + route_.arrivals[peer][end.done].row * row_bytes_,
-                 bytes_);
+    const auto source = [&](size_t index) {
+      return rows_ + route_.arrivals[peer][std::min(index, end.total - 1)].row * row_bytes_;
+    };
+    const size_t count = std::min(room(peer), batch_), ahead = 1 + kPage / cell_;
+    pipes_.crossing(peer)(count * bytes_, [&](bool past_cache) {
+      for (const size_t stop = end.done + count; end.done < stop; ++end.done)
+        copy_row(end.ring + end.done % cells_ * cell_, source(end.done), bytes_, source(end.done + ahead), past_cache);
+    });
     announce(end, peer);
   }
 
@@ -194,13 +200,21 @@ class Collector {
 
   bool misses(int peer) { return peer != call_.rank && ins_[peer].look() < ins_[peer].total; }
 
-  const std::byte* next_row(int holder) {
+  // Null if it has not arrived.
+  const std::byte* row_from(int holder, size_t index) const {
+    const End& end = ins_[holder];
+    if (holder != call_.rank) return index < end.seen ? end.ring + index % cells_ * cell_ : nullptr;
+    return index < end.total ? rows_ + route_.arrivals[holder][index].row * row_bytes_ : nullptr;
+  }
+
+  template <class Terms>
+  void take_row(int holder, size_t position, Terms& terms) {
     const size_t index = ins_[holder].done++;
-    if (holder == call_.rank) return rows_ + route_.arrivals[holder][index].row * row_bytes_;
-    return ins_[holder].ring + index % cells_ * cell_;
+    terms.add(row_from(holder, index), position, row_from(holder, index + kRowsAhead));
   }
 
   Call& call_;
+  Pipes& pipes_;
   const Route& route_;
   const std::byte* rows_;
   size_t row_bytes_, bytes_, cell_, cells_, batch_;

@@ -28,12 +28,14 @@ struct Floats {
 template <class T, bool kWeighted>
 class Terms {
  public:
-  Terms(Floats weights, size_t tokens, size_t slots) : rows_(slots), factors_(slots) {
+  Terms(Floats weights, size_t tokens, size_t slots) : rows_(slots), later_(slots), factors_(slots) {
     if constexpr (kWeighted) weights_ = weights.as<Wide<T>>(tokens * slots);
   }
 
-  // `position` is token * slots + slot.
-  void add(const void* row, size_t position) {
+  // `position` is token * slots + slot. A row that is needed `later` is fetched while this one is read, since the
+  // processor's own prefetcher starts anew at every row.
+  void add(const void* row, size_t position, const void* later = nullptr) {
+    later_[count_] = later ? later : row;
     if constexpr (kWeighted) factors_[count_] = weights_[position];
     rows_[count_++] = static_cast<const T*>(row);
   }
@@ -42,10 +44,13 @@ class Terms {
   void sum_into(T* out, size_t width) {
     constexpr size_t kLength = 256 / sizeof(Wide<T>);
     if (count_ == 0) return void(std::fill_n(out, width, T(0.0f)));
-    vectorised([out, width, rows = rows_.data(), factors = factors_.data(), count = count_] {
+    vectorised([out, width, rows = rows_.data(), later = later_.data(), factors = factors_.data(), count = count_] {
       in_blocks<kLength>(width, [=](size_t start, auto length) {
         Wide<T> total[kLength];
         const auto factor = [=](size_t term) { return kWeighted ? factors[term] : 1; };
+        for (size_t term = 0; term < count; ++term)
+          for (size_t byte = 0; byte < kLength * sizeof(T); byte += kLine)
+            prefetch(later[term], start * sizeof(T) + byte);
         load_block(rows[0] + start, length,
                    [&, f = factor(0)](size_t lane, auto value) { total[lane] = 0 + f * value; });
         for (size_t term = 1; term < count; ++term)
@@ -60,6 +65,7 @@ class Terms {
  private:
   std::vector<Wide<T>> weights_;
   std::vector<const T*> rows_;
+  std::vector<const void*> later_;
   std::vector<Wide<T>> factors_;
   size_t count_ = 0;
 };

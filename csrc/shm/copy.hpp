@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/element.hpp"
 #include "shm/window.hpp"
 
 namespace spola {
@@ -20,6 +21,31 @@ inline void copy_bytes(void* to, const void* from, size_t bytes) {
 // Into the second-level cache. The place may lie beyond its array.
 inline void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+}
+
+// Such stores are not ordered by release alone.
+inline void order_stores_past_cache() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+// Copies a row to the start of a line, and meanwhile fetches as much of a `later` one.
+inline void copy_row(std::byte* to, const std::byte* from, size_t bytes, const void* later,
+                     [[maybe_unused]] bool past_cache) {
+  size_t at = 0;
+#if defined(__x86_64__)
+  for (; past_cache && at + kLine <= bytes; at += kLine) {
+    prefetch(later, at);
+    for (size_t i = at; i < at + kLine; i += sizeof(__m128i))
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
+  }
+#endif
+  const size_t whole = bytes / kLine * kLine;
+  vectorised([=] {
+    for (size_t i = at; i < whole; i += kLine) prefetch(later, i), std::memcpy(to + i, from + i, kLine);
+  });
+  copy_bytes(to + whole, from + whole, bytes - whole);
 }
 
 // Fills a result piece by piece. An ordinary store first reads its line from memory; for a result that cannot stay in
@@ -37,11 +63,9 @@ class Filler {
     copy<true>(to, also, from, bytes);
   }
 
-#if defined(__x86_64__)
   ~Filler() {
-    if (past_cache_) _mm_sfence();  // Such stores are not ordered by release alone.
+    if (past_cache_) order_stores_past_cache();
   }
-#endif
 
  private:
   static constexpr size_t kCacheBytes = 8 << 20;

@@ -10,8 +10,10 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
+#include "shm/cores.hpp"
 #include "shm/signal.hpp"
 #include "shm/window.hpp"
 
@@ -60,6 +62,17 @@ class Host {
 
   void ring(int peer) { presence(peer).bell.ring(); }
 
+  // From now on, whenever this thread waits, the peers may use its `cores`. Gives their own offers.
+  std::vector<std::shared_ptr<Offer>> lend(int cores) {
+    lent_cores_ = cores, lender_ = std::this_thread::get_id();
+    std::vector<std::shared_ptr<Offer>> offers;
+    for (int turn = 1; turn < size(); ++turn) {
+      const int peer = (rank_ + turn) % size();
+      offers.emplace_back(windows_[peer], &presence(peer).offer);
+    }
+    return offers;
+  }
+
   // Ends this rank's part for good, and wakes every wait, here and on the peers. The first reason stands.
   void leave(std::string_view reason) {
     if (!windows_[rank_]->made_here() || leaving_.exchange(true)) return;
@@ -67,6 +80,8 @@ class Host {
     presence(rank_).left.raise();
     for (int peer = 0; peer < size(); ++peer) ring(peer);
   }
+
+  bool has_left(int peer) const { return presence(peer).left.read(); }
 
   // Why nothing more will come from `peer`; empty while it is well.
   std::string fault(int peer) const {
@@ -88,6 +103,7 @@ class Host {
       if (ready()) return true;
       relax();
     }
+    const Lending lending(lender_ == std::this_thread::get_id() ? &presence(rank_).offer : nullptr, lent_cores_);
     const auto start = Clock::now();
     const auto waited = [start] { return std::chrono::duration<double>(Clock::now() - start).count(); };
     while (waited() < std::min(kYieldSeconds, timeout)) {
@@ -121,8 +137,19 @@ class Host {
     alignas(kLine) Bell bell;
     alignas(kLine) Counter left;
     Text reason;
+    alignas(kLine) Offer offer;
   };
   static_assert(sizeof(Presence) <= kBytes);
+
+  struct Lending {
+    Lending(Offer* offer, int cores) : offer(offer) {
+      if (offer) offer->open(cores);
+    }
+    ~Lending() {
+      if (offer) offer->close();
+    }
+    Offer* offer;
+  };
 
   Presence& presence(int peer) const { return *at<Presence>(peer, 0); }
 
@@ -131,6 +158,8 @@ class Host {
   std::vector<int> names_;
   std::function<void()> interrupt_;
   std::atomic<bool> leaving_ = false;
+  std::atomic<std::thread::id> lender_;
+  std::atomic<int> lent_cores_ = 0;
 };
 
 }  // namespace spola

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <span>
 
+#include "shm/crossing.hpp"
 #include "shm/host.hpp"
 
 namespace spola {
@@ -20,11 +21,14 @@ class Pipes {
   static size_t ring_bytes(int ranks) { return all_rings_bytes(ranks) / ranks / kPage * kPage; }
   static size_t bytes(int ranks) { return kPage + ranks * kPage + all_rings_bytes(ranks); }
 
-  Pipes(Host& host, size_t offset) : host_(host), offset_(offset), capacity_(ring_bytes(host.size())) {}
+  Pipes(Host& host, size_t offset)
+      : host_(host), offset_(offset), capacity_(ring_bytes(host.size())), crossings_(host.size()) {}
 
   size_t capacity() const { return capacity_; }
   Pipe& between(int sender, int receiver) const { return *host_.at<Pipe>(sender, start(receiver)); }
   std::byte* ring(int sender, int receiver) const { return host_.at<std::byte>(sender, start(receiver) + kPage); }
+
+  Crossing& crossing(int receiver) { return crossings_[receiver]; }
 
   // As a stream of bytes. Neither call waits; each gives the number of bytes that it moved.
   size_t push(int peer, std::span<const std::byte> bytes) {
@@ -68,6 +72,7 @@ class Pipes {
 
   Host& host_;
   size_t offset_, capacity_;
+  std::vector<Crossing> crossings_;
 };
 
 }  // namespace spola

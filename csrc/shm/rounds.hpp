@@ -22,6 +22,16 @@ struct Disagreement : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// What a group has learnt about reading its peers' own memory (collectives/direct.hpp).
+struct DirectReadRecord {
+  struct Size {
+    double cost[2];  // This rank's seconds a byte, through the outboxes and directly.
+    bool is_faster;  // Rank 0's verdict, which all have.
+  };
+  bool is_allowed = true;
+  Size sizes[2][4] = {};  // Of all-gathers and all-to-alls, in powers of two.
+};
+
 class Rounds {
  public:
   static size_t outbox_bytes(int ranks) { return size_t{ranks <= 4 ? 1u : 2u} << 20; }
@@ -64,6 +74,7 @@ class Rounds {
   Host& host_;
   size_t offset_, capacity_;
   uint64_t rounds_ = 0, calls_ = 0;
+  DirectReadRecord direct_reads_;
   std::mutex turn_;
   std::atomic<pthread_t> caller_ = 0;
 };
@@ -146,6 +157,8 @@ class Call {
   int step = 0;  // Tells apart the calls that share a text, as those of one dispatch do. The ranks must agree on it.
 
   size_t capacity() const { return rounds_.capacity_; }
+  DirectReadRecord& direct_reads() { return rounds_.direct_reads_; }
+  uint64_t number() const { return rounds_.calls_ + !met_; }  // The same on all ranks.
   std::string_view text() const { return text_; }
   uint32_t flags() const { return flags_; }  // After the first meeting, those of all ranks together.
 
