@@ -5,8 +5,8 @@ PIP := $(PY) -m pip install --quiet --constraint constraints.txt
 CORE := $(wildcard csrc/*/*)
 NATIVE := $(CORE) $(wildcard tests/native/*)
 FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthread
-STRICT := $(FLAGS) tests/native/stress.cpp
-PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp csrc/decode/decode.cpp csrc/kernels/grouped.cpp
+STRICT := $(FLAGS) -Wno-unknown-pragmas tests/native/stress.cpp
+PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp $(filter-out csrc/python/%,$(wildcard csrc/*/*.cpp))
 
 .PHONY: run test test-long lint format docs install bench dist test-package test-kills test-torch-suite test-templates test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
 

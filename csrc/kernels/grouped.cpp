@@ -4,13 +4,9 @@
 #include "kernels/grouped.hpp"
 
 #include <algorithm>
-#include <utility>
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
+#include "kernels/vectors.hpp"
+#include "shm/copy.hpp"
 
 namespace spola {
 namespace {
@@ -18,76 +14,11 @@ namespace {
 constexpr size_t kDepth = 1024;  // Inputs in one pass, so that a widened panel fits the first-level cache.
 constexpr size_t kBlock = 96;    // Rows in one pass, so that they fit the second.
 
-// An instruction set: its vector, the tile that fills its registers, and how it loads and multiplies. Vectors go by
-// reference, because by value their calling convention would differ between the sets.
-struct Baseline {
-  static constexpr int kLanes = 4, kRows = 3, kPanel = 4;
-  using Vector [[gnu::vector_size(16)]] = float;
-  using Halves [[gnu::vector_size(8)]] = uint16_t;
-  using Words [[gnu::vector_size(16)]] = uint32_t;
-
-  static void load(Vector& to, const float* from) { std::memcpy(&to, from, sizeof(to)); }
-  static void load(Vector& to, const BFloat16* from) {
-    Halves halves;
-    std::memcpy(&halves, from, sizeof(halves));
-    to = std::bit_cast<Vector>(__builtin_convertvector(halves, Words) << 16);
-  }
-  static void load(Vector& to, const Float16* from) {
-    to = Vector{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
-  }
-#if defined(__aarch64__)
-  static void add_product(Vector& sum, const Vector& a, const Vector& b) { sum = vfmaq_f32(sum, a, b); }
-#else
-  static void add_product(Vector& sum, const Vector& a, const Vector& b) { sum += a * b; }
-#endif
-};
-
-#if defined(__x86_64__)
-#define SPOLA_AVX2 gnu::target("avx2,fma,f16c")
-struct Avx2 {
-  static constexpr int kLanes = 8, kRows = 3, kPanel = 4;
-  using Vector [[gnu::vector_size(32)]] = float;
-
-  [[SPOLA_AVX2]] static void load(Vector& to, const float* from) { to = _mm256_loadu_ps(from); }
-  [[SPOLA_AVX2]] static void load(Vector& to, const BFloat16* from) {
-    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-    to = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-  }
-  [[SPOLA_AVX2]] static void load(Vector& to, const Float16* from) {
-    to = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-  }
-  [[SPOLA_AVX2]] static void add_product(Vector& sum, const Vector& a, const Vector& b) {
-    sum = _mm256_fmadd_ps(a, b, sum);
-  }
-};
-
-#define SPOLA_AVX512 gnu::target("avx512f")
-struct Avx512 {
-  static constexpr int kLanes = 16, kRows = 4, kPanel = 6;
-  static constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns about its own headers' forms without a mask.
-  using Vector [[gnu::vector_size(64)]] = float;
-
-  [[SPOLA_AVX512]] static void load(Vector& to, const float* from) { to = _mm512_loadu_ps(from); }
-  [[SPOLA_AVX512]] static void load(Vector& to, const BFloat16* from) {
-    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    to = _mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, halves), 16));
-  }
-  [[SPOLA_AVX512]] static void load(Vector& to, const Float16* from) {
-    to = _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
-  }
-  [[SPOLA_AVX512]] static void add_product(Vector& sum, const Vector& a, const Vector& b) {
-    sum = _mm512_fmadd_ps(a, b, sum);
-  }
-};
-#endif
-
-// Calls `body(i)` for each i below kCount, unrolled, so that arrays indexed by i stay in registers.
-template <int kCount, class Body>
-void unrolled(Body body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body(kIndex), ...);
-  }(std::make_integer_sequence<int, kCount>{});
-}
+// The tile that fills an instruction set's registers.
+template <class Set>
+constexpr int kTileRows = Set::kLanes == 16 ? 4 : 3;
+template <class Set>
+constexpr int kTilePanel = Set::kLanes == 16 ? 6 : 4;
 
 // Adds up the lanes of each vector, by the same tree for all. The totals end up side by side at the array's start.
 template <int kCount, int kWidth, class Vector, int... kLane>
@@ -115,7 +46,7 @@ struct Pass {
 template <class Set, int kRows, class Weight>
 void tile(const Pass& pass, size_t row, Weight weight) {
   using Vector = typename Set::Vector;
-  constexpr int kPanel = Set::kPanel, kSums = kRows * kPanel;
+  constexpr int kPanel = kTilePanel<Set>, kSums = kRows * kPanel;
   const float* rows = pass.rows + row * pass.inputs;
   Vector sums[kSums];
   unrolled<kSums>([&](int i) { sums[i] = Vector{}; });
@@ -148,15 +79,10 @@ void short_tile(const Pass& pass, size_t row, size_t count, Weight weight) {
   if constexpr (kRows > 1) short_tile<Set, kRows - 1>(pass, row, count, weight);
 }
 
-// By address, since it may lie past the end of the weights.
-void prefetch(const void* base, size_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 2);
-}
-
 template <class Set, class T>
 void multiply_panel(const Pass& pass, size_t count, const T* weights) {
   using Vector = typename Set::Vector;
-  constexpr int kPanel = Set::kPanel, kLanes = Set::kLanes, kRows = Set::kRows;
+  constexpr int kPanel = kTilePanel<Set>, kLanes = Set::kLanes, kRows = kTileRows<Set>;
   const size_t next = kPanel * pass.inputs * sizeof(T);
   const T* panel[kPanel];
   unrolled<kPanel>([&](size_t j) { panel[j] = weights + std::min(j, pass.width - 1) * pass.inputs; });
@@ -188,9 +114,9 @@ void multiply_panel(const Pass& pass, size_t count, const T* weights) {
 template <class Set, class T>
 void multiply(const GroupedProduct& product, size_t part, size_t parts) {
   const size_t outputs = product.outputs, inputs = product.inputs, whole = inputs - inputs % Set::kLanes;
-  const size_t panels = (outputs + Set::kPanel - 1) / Set::kPanel;
-  const size_t begin = panels * part / parts * Set::kPanel;
-  const size_t end = std::min(panels * (part + 1) / parts * Set::kPanel, outputs);
+  const size_t panels = (outputs + kTilePanel<Set> - 1) / kTilePanel<Set>;
+  const size_t begin = panels * part / parts * kTilePanel<Set>;
+  const size_t end = std::min(panels * (part + 1) / parts * kTilePanel<Set>, outputs);
   const T* weights = static_cast<const T*>(product.weights);
   const float* rows = product.rows;
   float* out = product.out;
@@ -198,8 +124,8 @@ void multiply(const GroupedProduct& product, size_t part, size_t parts) {
     for (size_t blocks = (left + kBlock - 1) / kBlock; blocks > 0; --blocks) {
       const size_t count = left / blocks;
       for (size_t k = 0; k == 0 || k < whole; k += kDepth) {
-        for (size_t n = begin; n < end; n += Set::kPanel) {
-          const size_t depth = std::min(kDepth, whole - k), width = std::min<size_t>(Set::kPanel, end - n);
+        for (size_t n = begin; n < end; n += kTilePanel<Set>) {
+          const size_t depth = std::min(kDepth, whole - k), width = std::min<size_t>(kTilePanel<Set>, end - n);
           multiply_panel<Set>({out + n, rows + k, outputs, inputs, depth, width, k == 0}, count,
                               weights + n * inputs + k);
         }
@@ -236,8 +162,8 @@ template <class T>
 template <class T>
 Share widest([[maybe_unused]] int lanes) {
 #if defined(__x86_64__)
-  if (lanes >= Avx512::kLanes && __builtin_cpu_supports("avx512f")) return on_avx512<T>;
-  if (lanes >= Avx2::kLanes && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return on_avx2<T>;
+  if (lanes >= Avx512::kLanes && Avx512::is_present()) return on_avx512<T>;
+  if (lanes >= Avx2::kLanes && Avx2::is_present()) return on_avx2<T>;
 #endif
   return on_baseline<T>;
 }

@@ -11,6 +11,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "collectives/collectives.hpp"
 #include "shm/connection.hpp"
 
 namespace spola::python {

@@ -3,6 +3,7 @@
 #include "python/exchange.hpp"
 #include "python/models.hpp"
 #include "python/sparse.hpp"
+#include "python/training.hpp"
 
 using namespace spola;
 using namespace spola::python;
@@ -41,4 +42,5 @@ NB_MODULE(_core, m) {
   bind_table(m);
   bind_slots(m);
   bind_decode(m);
+  bind_training(m);
 }

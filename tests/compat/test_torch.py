@@ -188,3 +188,15 @@ def test_trees_are_walked_and_operations_seen():
         assert tensors.tree_leaves(tensors.tree_map_only(torch.Tensor, torch.neg, tree))[1] == "text"
     assert seen == [torch.ops.aten.neg.default]
     assert tensors.tree_any_only(torch.Tensor, torch.is_floating_point, tree)
+
+
+def test_a_wrapper_tensor_has_a_shape_without_memory_and_sees_every_operation():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = tensors.without_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return torch.tensor(7)
+
+    wrapper = tensors.make_wrapper(Wrapper, (1 << 30, 1 << 30), dtype=torch.bool)
+    assert (wrapper.shape[0], type(wrapper.sum()), wrapper.sum()) == (1 << 30, torch.Tensor, 7)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from spola.kernels.grouped.linear import grouped_linear, grouped_linear_reference
+from spola.kernels.grouped.linear import grouped_linear, project_reference
+from spola.kernels.grouped.projection import Projection
 from tests.exchange.devices import DEVICE, ON_GPU
 
 
@@ -69,7 +70,11 @@ def test_grouped_product_in_triton_has_the_values_and_gradients_of_the_reference
 
     on_device = torch.tensor(counts, dtype=torch.int64, device=DEVICE)
     ours = results(grouped_linear, on_device, [tensor.to(DEVICE) for tensor in inputs])
-    exact = results(grouped_linear_reference, counts, [tensor.to(DEVICE, torch.float64) for tensor in inputs])
+    exact = results(
+        lambda rows, counts, *others: project_reference(rows, counts, Projection(*others)),
+        counts,
+        [tensor.to(DEVICE, torch.float64) for tensor in inputs],
+    )
     assert [result.dtype for result in ours] == [types[0], types[0], types[1], types[1]]
     for got, expected in zip(ours, exact, strict=True):
         eps = max(torch.finfo(got.dtype).eps, torch.finfo(types[0]).eps)

@@ -1,4 +1,4 @@
-// Checks the matrix kernel and the decode step without Python, for the sanitizers and for aarch64.
+// Checks the matrix kernels, the layers and the decode step without Python, for the sanitizers and for aarch64.
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -6,6 +6,8 @@
 
 #include "decode/decode.hpp"
 #include "kernels/grouped.hpp"
+#include "layers/layers.hpp"
+#include "products/product.hpp"
 
 using namespace spola;
 
@@ -40,6 +42,66 @@ bool products_are_exact(Type type, size_t outputs, size_t inputs, int lanes) {
   return true;
 }
 
+template <class Left, class Right>
+bool packed_products_are_exact(const Unit& unit, Type left_type, Type right_type, size_t rows, size_t depth,
+                               size_t columns) {
+  auto lefts = numbers<Left>(rows * depth);
+  auto rights = numbers<Right>(depth * columns);
+  for (int turned = 0; turned < 4; ++turned) {
+    const View left{lefts.data(), left_type, rows, depth, turned & 1 ? 1 : depth, turned & 1 ? rows : 1};
+    const View right{rights.data(), right_type, depth, columns, turned & 2 ? 1 : columns, turned & 2 ? depth : 1};
+    std::vector<float> out(rows * columns, 1);
+    const Term terms[] = {{left, right}, {left, right}};
+    const Product product{{out.data(), Type::float32, rows, columns, columns}, terms, 0.5f, true};
+    multiply(unit, {&product, 1}, 2);
+    for (size_t i = 0; i < out.size(); ++i) {
+      float sum = 1;
+      for (size_t k = 0; k < depth; ++k)
+        sum +=
+            float(*static_cast<Left*>(left.at(i / columns, k))) * float(*static_cast<Right*>(right.at(k, i % columns)));
+      if (out[i] != sum) return false;
+    }
+  }
+  return true;
+}
+
+// With inputs that are all 1, every result is known. Each buffer has exactly its size.
+bool layers_give_what_ones_must(const Unit& unit) {
+  constexpr size_t kRows = 70, kWidth = 18;
+  std::vector<float> ones(kRows * kWidth, 1), out(ones), more(ones), most(ones), totals(kRows), scores(kRows);
+  const auto view = [](std::vector<float>& values, size_t width = kWidth) {
+    return View{values.data(), Type::float32, kRows, width, kWidth};
+  };
+  const auto stack = [&](std::vector<float>& values) { return Stack{view(values), {1, 1}, {0, 0}}; };
+  const std::vector<int64_t> zeros(kRows);
+  bool right = true;
+  const auto expect = [&](float found, float value) { right &= std::fabs(found - value) < 2e-2f; };
+
+  const SpanAttention attention{unit, stack(ones), stack(ones), stack(ones), zeros.data(), 0.5f, totals.data()};
+  attention.forward(stack(out), 2);
+  expect(out.back(), 1), expect(totals.back(), 9 + std::log(70.f));
+  attention.backward(stack(out), stack(more), stack(most), stack(ones), 2);
+  expect(most.back(), 1 / 70.f);
+  apply_rope(stack(out), stack(ones), stack(ones), stack(ones), false, 2);
+  expect(out.front(), 0), expect(out.back(), 2);
+  const RmsNorm norm{view(ones), ones.data(), 3};
+  norm.forward(view(out), 2);
+  expect(out.back(), 0.5f);
+  norm.backward(view(out), more.data(), view(ones), 2);
+  expect(out.back(), 0.375f), expect(more[kWidth], 3);
+  const Activation swiglu{Activation::Function::swish, Activation::Gate::even_columns, 1, INFINITY, 1};
+  swiglu.forward(view(out, kWidth / 2), view(ones), ones.data(), 2);
+  expect(out.front(), 1.4621f);
+  swiglu.backward(view(more), totals.data(), view(out, kWidth / 2), view(ones), ones.data(), 2);
+  expect(totals.back(), 9 * 1.4621f * 1.4621f);
+  const CrossEntropy loss{view(ones), zeros.data(), 2, 0};
+  loss.forward(totals.data(), scores.data(), 2);
+  expect(totals.back() - scores.back(), std::log(18.f));
+  loss.backward(totals.data(), 2);
+  expect(ones.back(), 2 / 18.f);
+  return right;
+}
+
 // The tests in Python compare its values with transformers'. Here every buffer has exactly its size.
 bool decoding_stays_finite() {
   constexpr size_t kHidden = 20, kHead = 6, kInner = 5, kExperts = 4, kPositions = 70;
@@ -72,6 +134,11 @@ int main() {
       right &= products_are_exact<BFloat16>(Type::bfloat16, 24, inputs, lanes);
       right &= products_are_exact<Float16>(Type::float16, 1, inputs, lanes);
     }
+  }
+  for (const Unit& unit : units()) {
+    right &= layers_give_what_ones_must(unit);
+    right &= packed_products_are_exact<float, BFloat16>(unit, Type::float32, Type::bfloat16, 71, 37, 83);
+    right &= packed_products_are_exact<BFloat16, Float16>(unit, Type::bfloat16, Type::float16, 7, 1100, 33);
   }
   std::puts(right ? "products: all hold" : "products: wrong");
   return !right;

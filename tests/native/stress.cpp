@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "exchange/exchange.hpp"
+#include "kernels/tasks.hpp"
 #include "shm/connection.hpp"
 
 using namespace spola;
@@ -217,9 +218,34 @@ void run(int size) {
     });
 }
 
+// Every task runs once and is seen to have, while the lender's offers come and go.
+void borrow_cores() {
+  const auto offer = std::make_shared<Offer>();
+  const auto borrowers = Borrowers::make({offer}, 2);
+  Borrowers::of_this_thread() = borrowers;
+  std::atomic<int> borrowed = 0;
+  const auto owner = std::this_thread::get_id();
+  const std::jthread lender([&](std::stop_token stop) {
+    for (int cores = 1; !stop.stop_requested(); cores = cores % 3 + 1) {
+      offer->open(cores);
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+      offer->close();
+    }
+  });
+  for (int call = 0; call < 200 || borrowed < 20; ++call) {
+    std::vector<int> runs(16);
+    share_tasks(runs.size(), 1, [&](size_t task) {
+      std::this_thread::sleep_for(std::chrono::microseconds(10));
+      ++runs[task], borrowed += std::this_thread::get_id() != owner;
+    });
+    check(std::ranges::count(runs, 1) == 16);
+  }
+}
+
 }  // namespace
 
 int main() {
+  borrow_cores();
   for (const int size : {1, 2, 3, 6}) run(size);
   std::printf("stress: %d checks hold\n", checks.load());
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spola.exchange.transports import Route, readable, refuse
-from spola.memory.tensors import describe
+from spola.memory.tensors import NAMES, describe
 from spola.tracing import traced
 
 ROWS, WEIGHTS = 1, 2
@@ -30,6 +30,17 @@ def wanted(rows: Tensor, weights: Tensor | None, joined: bool) -> int:
 def anchor() -> Tensor:
     """An input that needs a gradient, so that a rank joins backward even if its own inputs need none."""
     return torch.empty(0, requires_grad=True)
+
+
+@traced("dispatch, again")
+def spread_again(route: Route, x: Tensor) -> Tensor:
+    comm = route.transport.comm
+    with comm.lock:
+        comm.background.settle()
+        if len(x) != route.shape[0]:
+            refuse(route.transport, f"the tokens of a dispatch became {describe(x)} before its backward pass")
+        call = f"the backward pass of the experts, on {NAMES[x.dtype]}[*, {x.shape[1]}] of dispatch {route.number}"
+        return route.spread(call, *readable(route.transport, x))
 
 
 class Dispatched(torch.autograd.Function):

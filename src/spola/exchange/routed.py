@@ -1,7 +1,8 @@
 """What dispatch gives and combine takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -58,6 +59,11 @@ class Routed:
         experts = None if rounding.smooth is None else experts_of_rows(self._route)
         result: Tensor = gradients.Dequantised.apply(rounding.stand_in, rounding.smooth, experts, (values,))
         return result
+
+
+def dispatch_again(routed: Routed) -> Callable[[Tensor], Tensor]:
+    """For backward: a collective function that makes `routed.rows` from the same tokens, and does not keep them."""
+    return partial(gradients.spread_again, routed._route)
 
 
 def tie_dispatch(x: Tensor, weights: Tensor | None, quant: Quant | None, moved: Moved) -> Routed:

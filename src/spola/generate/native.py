@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from spola import _core
 from spola.generate.tensor_parallel import RowParallel, all_reduce
-from spola.kernels.grouped.cpu import NATIVE_TYPES
+from spola.kernels.native import NATIVE_TYPES
 from spola.memory.tensors import TYPES
 from spola.models.expert_layer import expert_layer
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from spola.compat.distributed import all_gather_single
-from spola.kernels.grouped.cpu import products
+from spola.kernels.grouped.linear import grouped_linear
 from spola.models.expert_layer import expert_layer
 from spola.parallel.plan.tensor_plan import match_plan
 
@@ -41,7 +41,7 @@ class LinearShard(nn.Module):
         if not x.is_cpu:
             return functional.linear(x, self.weight, self.bias)
         rows = x.float().reshape(-1, x.shape[-1])
-        return products(rows, [rows.shape[0]], *self._operands).view(*x.shape[:-1], self.weight.shape[0])
+        return grouped_linear(rows, [rows.shape[0]], *self._operands).view(*x.shape[:-1], self.weight.shape[0])
 
 
 class RowParallel(LinearShard):

@@ -5,6 +5,7 @@ A module holds experts if it follows transformers' convention: weights with one 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -16,13 +17,16 @@ from torch.distributed.tensor import Replicate, Shard
 from spola.compat.dtensor import as_part_of, local
 from spola.compat.transformers_models import apply_gate, apply_post_expert_norm
 from spola.exchange import Exchange
-from spola.kernels.grouped.linear import Counts, as_computed, as_counts, grouped_linear
+from spola.exchange.routed import dispatch_again
+from spola.kernels.experts import Experts, Source, run_experts
+from spola.kernels.experts.activation import Activation, recognise
+from spola.kernels.grouped import Counts, as_counts
+from spola.kernels.grouped.linear import project
+from spola.kernels.grouped.projection import Factors, Projection
+from spola.kernels.native import autocast_type, is_native
 from spola.models.routing_replay import RoutingReplay
 from spola.models.token_split import gather_tokens, own_tokens
 from spola.tracing import traced
-
-Factors = tuple[Tensor, Tensor, float]
-"""LoRA's A [L, r, in] and B [L, out, r] for the L experts that a rank holds, and its scale."""
 
 
 class Adapter(Protocol):
@@ -82,32 +86,63 @@ class ExpertLayer:
         ids = top_k_index if self.on_routing is None else self.on_routing(top_k_index)
         if (exchange := self.exchange) is None:
             return type(self.module).forward(self.module, hidden_states, top_k_index, top_k_weights)
-        x, ids, weights = own_tokens(self.tensor_group, as_computed(hidden_states), ids, top_k_weights)
-        routed = exchange.dispatch(x, ids)
-        combined = exchange.combine(self.run(routed.rows, as_counts(routed.counts)), routed, weights)
+        x = hidden_states.to(autocast_type(hidden_states))
+        x, ids, weights = own_tokens(self.tensor_group, x, ids, top_k_weights)
+        if self._fuses(x):
+            routed = exchange.dispatch(x, ids, weights)
+            # Within a host, sending the tokens once more costs less than keeping a row for each of their experts.
+            source = Source(x, dispatch_again(routed)) if exchange.transport == "shared" else None
+            assert routed.weights is not None
+            combined = exchange.combine(self.run(routed.rows, as_counts(routed.counts), routed.weights, source), routed)
+        else:
+            routed = exchange.dispatch(x, ids)
+            combined = exchange.combine(self.run(routed.rows, as_counts(routed.counts)), routed, weights)
         return gather_tokens(self.tensor_group, combined, len(hidden_states)).to(hidden_states.dtype)
 
     @traced("experts")
-    def run(self, rows: Tensor, counts: Counts) -> Tensor:
-        """[R, H] to [R, H]. The i-th of the `held` experts takes `counts[i]` rows."""
-        module, rows, (first, second) = self.module, as_computed(rows), self.projections
-        inner = self._project(first, rows, counts)
-        inner = apply_gate(module, inner) if module.has_gate else module.act_fn(inner)
-        results = self._project(second, inner.to(rows.dtype), counts)
-        if module.has_post_expert_norm:
+    def run(self, rows: Tensor, counts: Counts, weights: Tensor | None = None, source: Source | None = None) -> Tensor:
+        """[R, H] to [R, H], times the `weights` [R]. The i-th of the `held` experts takes `counts[i]` rows."""
+        rows, (up, down) = rows.to(autocast_type(rows)), map(self._projection, self.projections)
+        if weights is not None and self._fuses(rows) and self.activation and not isinstance(counts, Tensor):
+            return run_experts(rows, counts, weights, Experts(up, self.activation, down), source)
+        results = project(self._activate(project(rows, counts, up)).to(rows.dtype), counts, down)
+        if self.module.has_post_expert_norm:
             ids = torch.tensor(self.held, dtype=torch.int64).to(rows.device, non_blocking=True)
             ids = ids.repeat_interleave(torch.as_tensor(counts, dtype=torch.int64), output_size=len(rows))
-            results = apply_post_expert_norm(module, results, ids)
-        return results
+            results = apply_post_expert_norm(self.module, results, ids)
+        return results if weights is None else results * weights[:, None]
 
-    def _project(self, name: str, rows: Tensor, counts: Counts) -> Tensor:
+    @cached_property
+    def activation(self) -> Activation | None:
+        """The module's, if a trial finds it among those that the fused operation knows."""
+        module, parts = self.module, list(self.module.modules())
+        names = (name for name, _ in (*module.named_parameters(), *module.named_buffers()))
+        if module.has_post_expert_norm or not all(name.startswith(self.projections) for name in names):
+            return None
+        constants = [value for part in parts for value in vars(part).values() if type(value) in (int, float)]
+        modes = [part.training for part in parts]
+        try:
+            with torch.random.fork_rng(devices=[]):
+                module.train()  # So that dropout shows.
+                return recognise(self._activate, self.sides(self.projections[0])[1], module.has_gate, constants)
+        finally:
+            for part, mode in zip(parts, modes, strict=True):
+                part.training = mode
+
+    def _fuses(self, rows: Tensor) -> bool:
+        return is_native(rows, self.module.down_proj) and self.activation is not None
+
+    def _activate(self, projected: Tensor) -> Tensor:
+        inner: Tensor = apply_gate(self.module, projected) if self.module.has_gate else self.module.act_fn(projected)
+        return inner
+
+    def _projection(self, name: str) -> Projection:
         weight = local(getattr(self.module, name))
         bias = local(getattr(self.module, f"{name}_bias")) if self.module.has_bias else None
-        result = grouped_linear(rows, counts, weight if self.is_transposed else weight.mT, bias)
-        for adapter in self.adapters:  # The adapted weight is never formed, since it would be as large as the model.
-            for a, b, scale in adapter.factors(self.held) if adapter.projection == name else ():
-                result = result + grouped_linear(grouped_linear(rows, counts, a.mT) * scale, counts, b.mT)
-        return result
+        adapters = [
+            own for adapter in self.adapters if adapter.projection == name for own in adapter.factors(self.held)
+        ]
+        return Projection(weight if self.is_transposed else weight.mT, bias, adapters)
 
 
 def expert_layer(module: nn.Module) -> ExpertLayer | None:

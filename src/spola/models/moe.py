@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spola.compat.autograd import in_backward, in_reentrant_checkpoint
-from spola.kernels.grouped.linear import as_counts
+from spola.kernels.experts.activation import Activation
+from spola.kernels.grouped import as_counts
 from spola.models.expert_layer import ExpertLayer
 from spola.models.routing_replay import RoutingMemory, may_be_replayed
 
@@ -128,9 +129,11 @@ class Experts(nn.Module):
         """With every expert in this process."""
         experts, order = top_k_index.flatten().sort(stable=True)
         counts = as_counts(order.new_zeros(len(self.down_proj)).scatter_add_(0, experts, torch.ones_like(order)))
-        rows = ExpertLayer(self).run(hidden_states[order // top_k_index.shape[1]], counts)
+        layer = ExpertLayer(self)
+        layer.activation = Activation() if type(self) is Experts else None  # A trial would take longer than the call.
+        rows = layer.run(hidden_states[order // top_k_index.shape[1]], counts, top_k_weights.flatten()[order])
         slots: Tensor = rows[order.argsort()].unflatten(0, top_k_index.shape)
-        return (slots * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        return slots.sum(1).to(hidden_states.dtype)
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         return _gated(gate_up)

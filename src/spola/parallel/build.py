@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from spola.exchange import Exchange
+from spola.exchange.transports.communicator import communicator_of
 from spola.models.expert_layer import ExpertLayer, block_of
+from spola.models.float32_routers import float32_routers, keep_in_float32
 from spola.models.lora.adapters import adopt_peft_adapters
 from spola.models.moe import MoE
 from spola.models.routing_replay import RoutingReplay
@@ -76,11 +78,15 @@ def build(
     if recipe.amp is not None:
         keep_masters(model)
     planned = plan(model, recipe, mesh.degrees, tensor_plan)  # Anew, for what `prepare` has added or wrapped.
+    for router in list(float32_routers(model, planned.layers)) if recipe.amp is not None else ():
+        keep_in_float32(router, mesh.device.type)
     replace_parameters(model, lambda name, parameter: apply_cut(parameter, planned.cuts[name], mesh))
     model.to(mesh.device)  # Only now, as the whole of it may not fit there.
     for name, layer in planned.layers.items():
         if name and not isinstance(block := block_of(model, name), MoE):  # That remembers its own routing.
             layer.replay = RoutingReplay(block)
+    if exchange := next((layer.exchange for layer in planned.layers.values()), None):
+        communicator_of(exchange.team).share_cores()
     if mesh.dense is not None and mesh.degrees.tensor > 1:
         install_styles(model, planned.styles, mesh.dense["tensor"])
         _share_random_state(mesh)

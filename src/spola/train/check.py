@@ -79,8 +79,11 @@ def check(settings: Settings, recipe: Recipe, tolerance: float | None = None) ->
     return _compare(mesh.degrees, expected, (result, trainer.objective.counts), norms, settings.dtype, tolerance)
 
 
-def _trainer(settings: Settings, recipe: Recipe, inputs: Inputs, mesh: Mesh) -> Trainer:
-    return Trainer(Blueprint(settings, inputs.config, tokens_to_add(settings, inputs)).build(recipe, mesh), settings)
+def _trainer(settings: Settings, recipe: Recipe, inputs: Inputs, mesh: Mesh, fuses: bool = True) -> Trainer:
+    blueprint = Blueprint(settings, inputs.config, tokens_to_add(settings, inputs), fuses)
+    trainer = Trainer(blueprint.build(recipe, mesh), settings)
+    trainer.objective.fuses_loss &= fuses
+    return trainer
 
 
 def _step(trainer: Trainer, inputs: Inputs) -> StepResult:
@@ -92,10 +95,13 @@ def _step_alone(
     settings: Settings, recipe: Recipe, inputs: Inputs, device: torch.device, folder: Path
 ) -> tuple[StepResult, Tensor]:
     """Leaves each gradient in a file, so that the two models are never in memory together."""
-    trainer = _trainer(settings, Recipe(amp=recipe.amp, loss_scaling=recipe.loss_scaling), inputs, Mesh(device))
+    trainer = _trainer(
+        settings, Recipe(amp=recipe.amp, loss_scaling=recipe.loss_scaling), inputs, Mesh(device), fuses=False
+    )
     for layer in trainer.layers.values():
         if not layer.adapters:  # The model's own forward knows of none.
             layer.exchange = None
+        layer.activation = None
     result = _step(trainer, inputs)
     for number, (_, parameter) in enumerate(_trained(trainer)):
         _whole_gradient(parameter).cpu().numpy().tofile(folder / str(number))

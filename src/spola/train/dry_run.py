@@ -5,9 +5,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from spola import limits
+from spola.kernels.cross_entropy import LOGITS_BYTES
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.vocabulary import with_vocabulary
 from spola.parallel.plan import plan
@@ -71,7 +73,8 @@ class _Estimate:
         self.degrees = degrees = recipe.degrees(ranks)
         vocabulary = config.get_text_config().vocab_size
         added = new_tokens(settings, model_tokenizer(settings), vocabulary)  # If data has them.
-        self.model = model = Blueprint(settings, config, added).outline()
+        self.model: Any = Blueprint(settings, config, added).outline()
+        model = self.model
         planned = plan(model, recipe, degrees)
         self.styles, self.recomputed, cuts = planned.styles, planned.recomputed, planned.cuts
         self.kind_of = {
@@ -86,6 +89,7 @@ class _Estimate:
         self.micro_steps = -(-share // self.micro_batch)
         self.tokens = share * settings.seq_len
         self.width = 4 if self.recipe.amp is None else 2  # Bytes of an activation.
+        self.is_fused = settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.device_count())
         self.names = {module: name for name, module in model.named_modules()}
 
     def forecast(self) -> Forecast:
@@ -147,8 +151,9 @@ class _Estimate:
         kept = [self._saved(module) for module in self.recomputed]
         inputs = len(kept) * self.config.hidden_size * 4
         logits = 2 * 4 * self.config.vocab_size  # Their logarithms and gradients, in float32.
-        per_token: float = self._saved(self.model) - sum(kept) + inputs + max([logits, *kept])
-        return round(per_token * self.micro_batch * self.settings.seq_len)
+        tokens, before = self.micro_batch * self.settings.seq_len, self._saved(self.model) - sum(kept) + inputs
+        at_once = min(LOGITS_BYTES, tokens * self.config.vocab_size * self.width) if self.is_fused else tokens * logits
+        return int(tokens * before + max([at_once, *(tokens * size for size in kept)]))
 
     def _saved(self, top: nn.Module) -> float:
         """About the bytes that a token leaves for backward."""
@@ -156,8 +161,9 @@ class _Estimate:
         module: Any
         for module in top.modules():
             if layer := expert_layer(module):
-                inner = 2 * layer.sides(layer.projections[0])[1]
-                size += self.top_k * (2 * layer.hidden + inner) * self.width / tensor
+                inner = layer.sides(layer.projections[0])[1]
+                kept = self.top_k * inner + layer.hidden if self.is_fused else 2 * self.top_k * (layer.hidden + inner)
+                size += kept * self.width / tensor
             elif isinstance(module, nn.Linear):
                 style = STYLES[self.styles.get(self.names[module], "replicate")]
                 sides = [module.out_features, module.in_features]
@@ -165,7 +171,7 @@ class _Estimate:
                     n / (1 if style.whole or dim != style.dim else tensor) for dim, n in enumerate(sides)
                 )
             elif "Norm" in type(module).__name__:
-                size += 2 * 4 * sum(parameter.numel() for parameter in module.parameters())
+                size += (1 if self.is_fused else 2) * 4 * sum(parameter.numel() for parameter in module.parameters())
         return size
 
     def _activations_sent(self) -> dict[str, int]:
@@ -181,7 +187,8 @@ class _Estimate:
             elif style.kind is nn.Embedding:
                 channels += module.embedding_dim * (1 if style.dim else 2)
             elif style.dim == 0:  # A sum sends twice what a gather does.
-                channels += 2 * module.in_features + forwards * module.out_features * style.whole
+                is_gathered = style.whole and not (self.is_fused and module is self.model.get_output_embeddings())
+                channels += 2 * module.in_features + forwards * module.out_features * is_gathered
             elif style.dim == 1:
                 channels += 2 * forwards * module.out_features + module.in_features * style.whole
         size = self.tokens * self.width

@@ -7,14 +7,18 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from spola import _core
 from spola.backend.group import Group
 from spola.exchange.background import Background
 from spola.group.deadlock import CallRecord
 from spola.group.hosts import connect
 from spola.group.join import team_from_store
 from spola.group.team import Team
+
+_LENDERS = 3  # Whose cores one rank uses at a time. A layer has too few tasks for more.
 
 
 class Communicator:
@@ -33,6 +37,13 @@ class Communicator:
         if self.connection is not None:
             record = CallRecord(self._key, self.names, self.connection.running_call, self.connection.leave)
         self.background = Background(self.lock, record)
+
+    def share_cores(self) -> None:
+        """From now on, this thread lends its cores to the peers while it waits, and its kernels borrow theirs."""
+        if self.connection is not None and len(self.names) > 1:
+            threads = torch.get_num_threads()
+            most = threads * min(len(self.names) - 1, _LENDERS)
+            self._shared_cores = _core.SharedCores(self.connection, threads, most)
 
     @cached_property
     def background_group(self) -> Any:

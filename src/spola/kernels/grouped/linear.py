@@ -1,81 +1,75 @@
-"""Differentiable linear maps of rows that are grouped by expert, as `dispatch` delivers them."""
+"""Differentiable linear maps of grouped rows, each by the fastest form that the device has."""
 
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
-from spola.kernels.grouped import cpu
+from spola.kernels.grouped import Counts, Form
+from spola.kernels.grouped.library import Library
+from spola.kernels.grouped.native import Packed, Streamed
+from spola.kernels.grouped.projection import Projection
+from spola.kernels.native import has_instructions, is_native, prefers_torch, unit_for
 
-Counts = Sequence[int] | Tensor
-"""The rows of each expert. As a tensor they stay on the GPU, where one Triton kernel does all the products."""
-
-
-def as_counts(counts: Tensor) -> Counts:
-    return counts if counts.is_cuda else counts.tolist()
+_FEW_ROWS = 8  # For each expert that has any.
 
 
-def grouped_linear(rows: Tensor, counts: Counts, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Gives [R, N]: the first `counts[0]` of `rows` [R, H] times `weight[0]`, the next times `weight[1]`, and so on.
+def form_for(dtype: torch.dtype, rows: Tensor, weight: Tensor, counts: Counts) -> Form:
+    """With gradients enabled it does not depend on the counts, so a row's result does not depend on the others."""
+    if isinstance(counts, Tensor):
+        form: Form = import_module("spola.kernels.grouped.triton").Triton(dtype)
+        return form
+    if is_native(rows, weight):
+        if not torch.is_grad_enabled() and len(rows) <= _FEW_ROWS * (len(counts) - counts.count(0)):
+            return Streamed(dtype, unit_for(dtype))
+        if not prefers_torch(dtype):
+            return Packed(dtype, unit_for(dtype))
+    return Library(dtype, dtype if not rows.is_cpu or has_instructions(dtype) else torch.float32)
 
-    `weight` is [L, H, N], or a transposed view of [L, N, H], and `bias` is [L, N]. They may be of another type than the
-    rows, which give the result theirs. An expert without rows gets a gradient of zeros, and L may be 0.
+
+def project(rows: Tensor, counts: Counts, projection: Projection, dtype: torch.dtype | None = None) -> Tensor:
+    """[R, out]: the first `counts[0]` of `rows` [R, in] through the first expert's map, and so on.
+
+    The result has the rows' type, or `dtype`, and the parameters may have any. An expert without rows gets a gradient
+    of zeros, and there may be no expert.
     """
-    form: Any = import_module("spola.kernels.grouped.triton") if isinstance(counts, Tensor) else cpu
-    run: Any = partial(_GroupedLinear.apply, form) if torch.is_grad_enabled() else form.products
-    result: Tensor = run(rows, counts, weight, bias)
+    form = form_for(dtype or rows.dtype, rows, projection.weight, counts)
+    if not torch.is_grad_enabled():
+        return projection.forward(form, rows, counts)[0]
+    result: Tensor = _Projected.apply(form, counts, projection.scales, rows, *projection.tensors())
     return result
 
 
-def grouped_linear_reference(rows: Tensor, counts: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def grouped_linear(rows: Tensor, counts: Counts, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return project(rows, counts, Projection(weight, bias))
+
+
+def project_reference(rows: Tensor, counts: Sequence[int], projection: Projection) -> Tensor:
+    weight, bias, adapters = projection
     experts = torch.repeat_interleave(torch.tensor(counts, dtype=torch.int64, device=rows.device))
-    results = torch.einsum("rh,rhn->rn", rows, weight[experts].to(rows.dtype))
+    adapted = weight.to(rows.dtype) + sum(scale * (b.to(rows.dtype) @ a.to(rows.dtype)).mT for a, b, scale in adapters)
+    results = torch.einsum("rh,rhn->rn", rows, adapted[experts])
     return results if bias is None else results + bias[experts].to(rows.dtype)
 
 
-def as_computed(rows: Tensor) -> Tensor:
-    """`rows` in the type that autocast would multiply them in."""
-    device = "cpu" if rows.is_cpu else rows.device.type
-    casts = torch.is_autocast_enabled(device) and rows.dtype != torch.float64
-    return rows.to(torch.get_autocast_dtype(device)) if casts else rows
-
-
-def widen_linear(linear: nn.Linear) -> None:
-    """Has a layer multiply as the experts do: in float32 on a CPU without instructions for its 16-bit type.
-
-    Its input may then be of another type than its weight.
-    """
-    linear.forward = partial(_widened, linear)  # type: ignore[method-assign]
-
-
-def _widened(linear: nn.Linear, x: Tensor) -> Tensor:
-    if not x.is_cpu or isinstance(linear.weight, DTensor):
-        return nn.Linear.forward(linear, x)
-    rows = as_computed(x).reshape(-1, x.shape[-1])
-    result = grouped_linear(
-        rows, [len(rows)], linear.weight.T[None], None if linear.bias is None else linear.bias[None]
-    )
-    return result.view(*x.shape[:-1], result.shape[1])
-
-
-class _GroupedLinear(torch.autograd.Function):
-    """Writes each expert's product in place. Autograd would build a whole [L, H, N] gradient for every expert."""
+class _Projected(torch.autograd.Function):
+    """Writes each expert's product in place. Autograd would build a whole [L, in, out] gradient for every expert."""
 
     @staticmethod
-    def forward(ctx: Any, form: Any, rows: Tensor, counts: Counts, weight: Tensor, bias: Tensor | None) -> Any:
-        ctx.form, ctx.counts = form, counts
-        ctx.save_for_backward(rows if ctx.needs_input_grad[3] else None, weight)
-        return form.products(rows, counts, weight, bias)
+    def forward(ctx: Any, form: Form, counts: Counts, scales: list[float], rows: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.form, ctx.counts, ctx.scales, ctx.dtype = form, counts, scales, rows.dtype
+        result, narrow = Projection.of(iter(tensors), scales).forward(form, rows, counts)
+        ctx.save_for_backward(*tensors, rows if Projection.needs_rows(ctx.needs_input_grad[4:]) else None, *narrow)
+        return result
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), form, counts, needs = ctx.saved_tensors, ctx.form, ctx.counts, ctx.needs_input_grad
-        grad = (grad.to(cpu.arithmetic(grad)) if form is cpu else grad).contiguous()
-        grad_rows = form.products(grad, counts, weight.mT) if needs[1] else None
-        grad_weight = form.weight_gradient(rows, grad, counts, weight) if needs[3] else None
-        return None, grad_rows, None, grad_weight, form.bias_gradient(grad, counts) if needs[4] else None
+        saved, form, counts, needed = iter(ctx.saved_tensors), ctx.form, ctx.counts, ctx.needs_input_grad
+        projection, grad = Projection.of(saved, ctx.scales), grad.contiguous()
+        grad_narrow = projection.narrow_gradients(form, grad, counts)
+        grad_rows = projection.rows_gradient(form, grad, grad_narrow, counts, ctx.dtype) if needed[3] else None
+        grads = projection.gradients(form, list(saved), [grad, *grad_narrow], counts, needed[4:])
+        return None, None, None, grad_rows, *grads

@@ -3,6 +3,8 @@
 torch's `grouped_mm` does that only for aligned bfloat16 on the newest cards, and otherwise reads the counts back.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spola.kernels.grouped import Term
 from spola.kernels.triton_launch import cover, launch, power_of_two, widen
 
 
@@ -126,10 +129,10 @@ def products(rows: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None =
     return out
 
 
-def outer_products(lefts: Tensor, rights: Tensor, counts: Tensor) -> Tensor:
+def outer_products(lefts: Tensor, rights: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
     """`lefts` [R, A] and `rights` [R, B] give [L, A, B]: for each expert, its `lefts.T @ rights`."""
     experts, left, right = len(counts), lefts.shape[1], rights.shape[1]
-    out = lefts.new_empty((experts, left, right))
+    out = lefts.new_empty((experts, left, right)) if out is None else out
     options = _options(lefts.dtype, left, experts)
     programs = experts * cover(left, options["M"]) * cover(right, options["N"])
     terms = lefts.contiguous(), rights.contiguous(), counts.contiguous()
@@ -137,9 +140,23 @@ def outer_products(lefts: Tensor, rights: Tensor, counts: Tensor) -> Tensor:
     return out
 
 
-def weight_gradient(rows: Tensor, grad: Tensor, counts: Tensor, weight: Tensor) -> Tensor:
-    return outer_products(rows, grad, counts) if weight.stride(2) == 1 else outer_products(grad, rows, counts).mT
+@dataclass
+class Triton:
+    dtype: torch.dtype
 
+    def products(
+        self, terms: Sequence[Term], counts: Any, bias: Tensor | None = None, *, scale: float = 1, dtype: Any = None
+    ) -> Tensor:
+        (rows, weight), *others = terms
+        result = products(rows.to(self.dtype), counts, weight, bias)
+        for rows, weight in others:
+            result += products(rows.to(self.dtype), counts, weight)
+        return (result if scale == 1 else result.mul_(scale)).to(dtype or self.dtype)
 
-def bias_gradient(grad: Tensor, counts: Tensor) -> Tensor:
-    return outer_products(grad.new_ones((len(grad), 1)), grad, counts)[:, 0]
+    def outer_products(self, out: Tensor, lefts: Tensor, rights: Tensor, counts: Any, *, adds: bool = False) -> None:
+        if out.stride(2) != 1:
+            out, lefts, rights = out.mT, rights, lefts
+        if adds or not out.is_contiguous():
+            (out.add_ if adds else out.copy_)(outer_products(lefts.to(self.dtype), rights.to(self.dtype), counts))
+        else:
+            outer_products(lefts.to(self.dtype), rights.to(self.dtype), counts, out)

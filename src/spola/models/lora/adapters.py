@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from spola.compat.dtensor import local
-from spola.models.expert_layer import ExpertLayer, Factors, expert_layer, expert_layers
+from spola.kernels.grouped.projection import Factors
+from spola.models.expert_layer import ExpertLayer, expert_layer, expert_layers
 from spola.models.seeds import derive_seed
 
 _NAME = "default"  # PEFT's, for a model's only adapter.
@@ -152,6 +153,12 @@ def describe_adapters(model: nn.Module, name_of: Callable[[Tensor], str]) -> Ite
                 leaf, alpha = getattr(wrapper, "parameter_name", None), round(wrapper.scaling[name] * r, 12)
                 weight = f"{name_of(a).rpartition('.lora_A.')[0]}.{leaf or 'weight'}"
                 yield Described(weight=weight, A=name_of(a), B=name_of(b), r=r, alpha=alpha, is_parameter=bool(leaf))
+
+
+def plain_adapters(layer: Any) -> list[tuple[nn.Module, nn.Linear, float]]:
+    """A, B and the scale of each adapter that acts on a linear layer, as `add_adapters` makes them."""
+    names = _active(layer) if _is_peft_layer(layer) else []
+    return [(layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in names]
 
 
 def _is_peft_layer(module: Any) -> TypeGuard[Any]:

@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from spola.kernels.native import has_instructions
 from spola.train.data.describe import describe_data
 from spola.train.data.inputs import Inputs
 from spola.train.step.trainer import Trainer
 
 _SECONDS_BETWEEN_LINES = 10
+_WIDE_MODEL = 256  # In a narrower one, matrix products are the smaller part of a step.
 
 
 def introduce(trainer: Trainer, inputs: Inputs, ranks: int, steps: int) -> Iterator[str]:
@@ -29,12 +32,21 @@ def introduce(trainer: Trainer, inputs: Inputs, ranks: int, steps: int) -> Itera
     positions = getattr(inputs.config, "max_position_embeddings", None)
     if positions and settings.seq_len > positions:
         yield f"--seq-len is {settings.seq_len}, but the model was made for {positions} positions."
+    if trainer.mesh.device.type == "cpu" and (advice := type_advice(settings.dtype, inputs.config.get_text_config())):
+        yield advice
     wants_balance = settings.balance == "global" or (settings.balance == "sequence" and settings.draws_weights)
     if not trainer.layers:
         yield "The model has no experts in transformers' common convention, so every rank holds all of it."
     elif wants_balance and not (objective.balance_coef or settings.bias_rate):
         way = "--bias-rate 0.001 or --balance-coef" if objective.routing.has_biases else "--balance-coef"
         yield f"The balance loss has a weight of 0, so nothing evens out the experts' load. Give {way}."
+
+
+def type_advice(dtype: str, config: Any) -> str | None:
+    is_slow = dtype == "float32" or not has_instructions(getattr(torch, dtype))
+    if is_slow and has_instructions(torch.bfloat16) and getattr(config, "hidden_size", 0) >= _WIDE_MODEL:
+        return f"This CPU has bfloat16 instructions, so --dtype bfloat16 would train much faster than {dtype}."
+    return None
 
 
 @contextlib.contextmanager

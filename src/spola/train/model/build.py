@@ -12,8 +12,11 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from spola.arguments import flag
 from spola.group.team import team_of
-from spola.kernels.grouped.linear import widen_linear
+from spola.kernels.native import has_instructions
 from spola.models.expert_layer import expert_layer
+from spola.models.fused.attention import fuse_attention
+from spola.models.fused.linear import fuse_linears
+from spola.models.fused.norm import fuse_norms
 from spola.models.lora.adapters import add_adapters
 from spola.models.lora.token_rows import add_token_rows
 from spola.models.pretrained.files import (
@@ -66,6 +69,8 @@ class Blueprint:
     settings: Settings
     config: PreTrainedConfig
     added: Sequence[int] = ()
+    fuses: bool = True
+    """False leaves the model its own modules."""
 
     def build(self, recipe: Recipe, mesh: Mesh) -> ParallelModel:
         """Collective."""
@@ -96,9 +101,12 @@ class Blueprint:
             freeze_all_but(model, settings.train_only)
         if settings.bias_rate:
             widen_biases(model)
-        for module in model.modules() if settings.dtype == "bfloat16" else ():
-            if type(module) is nn.Linear:
-                widen_linear(module)
+        dtype = getattr(torch, settings.dtype)
+        if settings.device != "cuda" and (self.fuses or not has_instructions(dtype)):  # torch's would then crawl.
+            fuse_linears(model, dtype)
+        if settings.device != "cuda" and self.fuses:
+            fuse_norms(model)
+            fuse_attention(model)
 
 
 def model_config(name: str | None) -> PreTrainedConfig:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spola.data.batch import IGNORED, Batch
+from spola.models.fused.loss import Labelled, fuse_loss
 from spola.parallel.build import ParallelModel
 from spola.train.settings import Settings
 from spola.train.step.routing import Routing
@@ -25,6 +26,7 @@ class Objective:
     def __init__(self, parallel: ParallelModel, settings: Settings) -> None:
         self._model = model = parallel.module
         self._mesh, self._settings = parallel.mesh, settings
+        self.fuses_loss = fuse_loss(model)
         self.routing = Routing(model, parallel.layers)
         self._has_own_balance = hasattr(model, "router_aux_loss_coef")
         own = getattr(model, "router_aux_loss_coef", 0.0)
@@ -117,20 +119,35 @@ class Objective:
         # With no samples of our own, our peers' tokens still need our experts.
         batch = batch.trimmed() if len(batch) else Batch.padding(1, 2)
         is_packed, is_padded = bool((batch.positions[:, 1:] == 0).any()), bool((batch.positions < 0).any())
-        is_dense = bool((batch.labels[:, 1:] != IGNORED).all())
+        targets = functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED)
         batch = batch.to(self._mesh.device)
-        targets, options = functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED), {}
+        inputs = {"input_ids": batch.tokens, "use_cache": False, "output_router_logits": routes}
         if is_packed:  # Where the positions restart, transformers keeps attention from looking back.
-            options["position_ids"] = batch.positions.clamp(min=0)
-        if not is_dense:  # The logits are the largest activation, and a prompt's are of no use.
-            options["logits_to_keep"] = kept = targets != IGNORED
-            kept[0, 0] = True
+            inputs["position_ids"] = batch.positions.clamp(min=0)
         self.routing.padding = batch.positions.flatten() < 0 if is_padded else None
-        outputs = self._model(input_ids=batch.tokens, use_cache=False, output_router_logits=routes, **options)
+        results = self._fused_loss(inputs, targets.flatten()) if self.fuses_loss else None
+        summed, router_logits = results or self._loss_of_logits(inputs, targets)
+        return summed, router_logits, batch.positions.flatten()
+
+    def _fused_loss(self, inputs: dict[str, Any], targets: Tensor) -> tuple[Tensor, Any] | None:
+        """None, on every rank and from then on, if the model does more to its logits than scale and cap them."""
+        places, random_state = (targets != IGNORED).nonzero()[:, 0], torch.get_rng_state()
+        results: tuple[Tensor, Any] | None = self._model(**inputs, labelled=Labelled(places, targets[places]))
+        if results is None:
+            self.fuses_loss = False
+            torch.set_rng_state(random_state)  # Or the first step after a resume would get other dropout.
+            (self.routing.chosen or []).clear()
+        return results
+
+    def _loss_of_logits(self, inputs: dict[str, Any], targets: Tensor) -> tuple[Tensor, Any]:
+        is_dense, targets = bool((targets[:, :-1] != IGNORED).all()), targets.to(self._mesh.device)
+        if not is_dense:  # The logits are the largest activation, and a prompt's are of no use.
+            inputs = inputs | {"logits_to_keep": (kept := targets != IGNORED)}
+            kept[0, 0] = True
+        outputs = self._model(**inputs)
         if outputs.logits.shape[:-1] != targets.shape:
-            targets = targets[options["logits_to_keep"]]
-        summed = summed_token_loss(outputs.logits, targets)
-        return summed, getattr(outputs, "router_logits", None), batch.positions.flatten()
+            targets = targets[inputs["logits_to_keep"]]
+        return summed_token_loss(outputs.logits, targets), getattr(outputs, "router_logits", None)
 
     def _balance_loss(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor) -> Tensor:
         if self.routing.has_biases and not self._has_own_balance:  # Such routers score each expert by itself.

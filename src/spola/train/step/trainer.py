@@ -21,7 +21,7 @@ from spola.train.recipe import micro_batch_of, recipe_of
 from spola.train.settings import Settings
 from spola.train.step.objective import Objective
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _make_optimizer(groups: Iterable[list[Tensor]], settings: Settings) -> torch
 def _keep_freed_memory() -> None:
     """Stops glibc from returning a step's activations to the kernel, only to fault every page in again next step."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Its upper limit.
+    libc.mallopt(_M_MMAP_MAX, 0)  # A block that is mapped by itself is unmapped when it is freed.
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 

@@ -1,0 +1,152 @@
+"""Attention and rotary embeddings, in the place of transformers' "sdpa" functions while one model runs.
+
+The model still believes that it uses sdpa. Its masks are `SpanMask`s, which act as the square ones on any code that
+looks into them, so a model that changes its mask simply keeps torch's kernel.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import cached_property, partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+from spola.compat.tensors import count_of_writes, make_wrapper, tree_map_only, without_torch_function
+from spola.kernels.attention import apply_rope, apply_rope_reference, are_spans, fits_rope, span_attention, span_mask
+from spola.kernels.native import autocast_type, is_native, prefers_torch
+
+_FUNCTIONS, _ROPE = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"  # Globals of transformers' modelling files.
+
+_Swap = tuple[MutableMapping[str, Any], str, Callable[..., Any]]
+"""A table, a name in it, and the function that goes there. That function's first argument is the one it replaces."""
+
+
+class SpanMask(Tensor):
+    """bool [B, 1, L, L], held as each query's first key."""
+
+    first_keys: Tensor
+    __torch_function__ = without_torch_function
+
+    @staticmethod
+    def __new__(cls: type["SpanMask"], first_keys: Tensor) -> "SpanMask":
+        samples, length = first_keys.shape
+        mask: SpanMask = make_wrapper(cls, (samples, 1, length, length), dtype=torch.bool, device=first_keys.device)
+        mask.first_keys = first_keys
+        return mask
+
+    @cached_property
+    def dense(self) -> Tensor:
+        return span_mask(self.first_keys)
+
+    @property
+    def is_unchanged(self) -> bool:
+        return "dense" not in vars(self) or count_of_writes(self) + count_of_writes(self.dense) == 0
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is torch.ops.aten.detach.default and args[0].is_unchanged:  # As a checkpoint saves its inputs.
+            return SpanMask(args[0].first_keys)
+        args, kwargs = tree_map_only(SpanMask, lambda mask: mask.dense, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def fuse_attention(model: nn.Module) -> None:
+    _run_with(model, [(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", _make_mask)])
+    for module in model.modules():
+        forward = inspect.unwrap(type(module).forward)
+        used, names = forward.__code__.co_names, forward.__globals__
+        swaps: list[_Swap] = [(names[_FUNCTIONS], "sdpa", _attend)] if _FUNCTIONS in used else []
+        if _ROPE in used and _ROPE in names and (forms := _rope_forms(names[_ROPE])):
+            swaps.append((names, _ROPE, partial(_turn, forms)))
+        if swaps:
+            _run_with(module, swaps)
+
+
+def _run_with(module: nn.Module, swaps: list[_Swap]) -> None:
+    module.forward = update_wrapper(partial(_run, module.forward, swaps), module.forward)
+
+
+def _run(forward: Callable[..., Any], swaps: list[_Swap], /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        for swap in swaps:
+            stack.enter_context(_swapped(*swap))
+        return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _swapped(table: MutableMapping[str, Any], name: str, function: Callable[..., Any]) -> Iterator[None]:
+    own = table[name]
+    table[name] = partial(function, own)
+    try:
+        yield
+    finally:
+        table[name] = own
+
+
+def _make_mask(own: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
+    """Finds each query's first key by bisection, if the mask is one of transformers' own over a single pass."""
+    length, sees = call["q_length"], call["mask_function"]
+    is_plain = call.get("attention_mask") is None and not call.get("use_vmap") and str(call.get("device")) == "cpu"
+    is_causal = call.get("allow_is_causal_skip", True) and length < (call.get("local_size") or length + 1)
+    if not is_plain or is_causal or length != call["kv_length"] or call.get("q_offset") or call.get("kv_offset"):
+        return own(**call)
+    samples, queries = torch.arange(call["batch_size"])[:, None], torch.arange(length)[None]
+    head, shape = torch.zeros((1, 1), dtype=torch.int64), (len(samples), length)
+    low, high = queries.new_zeros(shape), queries.expand(shape)
+    for _ in range(length.bit_length()):
+        is_seen = sees(samples, head, queries, middle := (low + high) // 2)
+        low, high = torch.where(is_seen, low, middle + 1), torch.where(is_seen, middle, high)
+    # The trial: every query with itself and with the next key, and a few queries with all keys.
+    looks_ahead = sees(samples, head, queries[:, :-1], queries[:, 1:]).any()
+    if looks_ahead or not (sees(samples, head, queries, queries).all() and are_spans(high)):
+        return own(**call)
+    for query in (queries[:, length // 2, None], queries[:, -1, None]):
+        if (sees(samples, head, query, queries) != ((queries >= high[:, query[0]]) & (queries <= query))).any():
+            return own(**call)
+    return SpanMask(high)
+
+
+def _attend(
+    own: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+) -> Any:
+    mask = args[0] if args else options.get("attention_mask")
+    (samples, _, length, width), dtype, first_keys = query.shape, autocast_type(query), None
+    if isinstance(mask, SpanMask):
+        first_keys = mask.first_keys if mask.is_unchanged and mask.first_keys.shape == (samples, length) else None
+    elif mask is None and length > 1 and not prefers_torch(dtype):
+        is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        first_keys = torch.zeros(samples, length, dtype=torch.int64) if is_causal else None
+    has_more = (
+        len(args) > 1 or options.get("dropout") or any(options.get(n) is not None for n in ("position_bias", "softcap"))
+    )
+    fits = key.shape[::2] == (samples, length) and is_native(query, key, value) and query.numel()
+    if first_keys is None or has_more or not fits or own is not sdpa_attention_forward:
+        return own(module, query, key, value, *args, **options)
+    scale = width**-0.5 if options.get("scaling") is None else options["scaling"]
+    return span_attention(query, key, value, first_keys, scale, dtype).transpose(1, 2), None
+
+
+def _rope_forms(own: Callable[..., Any]) -> set[bool]:
+    """Whether it is our rotation where the tables cover a whole head (True), and where they cover a part (False)."""
+    generator, forms = torch.Generator().manual_seed(0), set()
+    query, key = torch.randn(2, 2, 3, 5, 12, generator=generator)
+    for channels in (12, 8):
+        cos, sin = torch.randn(2, 2, 5, channels, generator=generator)
+        with contextlib.suppress(Exception):  # It takes other arguments, or gives other results.
+            expected = tuple(apply_rope_reference(x, cos, sin) for x in (query, key))
+            torch.testing.assert_close(own(query, key, cos, sin), expected)
+            forms.add(channels == 12)
+    return forms
+
+
+def _turn(forms: set[bool], own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 4 or not all(isinstance(x, Tensor) for x in args) or not is_native(*args):
+        return own(*args, **kwargs)
+    *pair, cos, sin = args
+    if not all(fits_rope(x, cos, sin) and (x.shape[3] == cos.shape[2]) in forms for x in pair):
+        return own(*args)
+    return tuple(apply_rope(x, cos, sin) for x in pair)
