@@ -2,24 +2,32 @@ from dataclasses import replace
 
 import pytest
 
-from spola.bench import train
+from spola.bench import train, training
 from spola.bench.train import Workload, measure, measure_layout
 from spola.train.settings import Settings
 
 SMALL = Workload(hidden=16, layers=1, experts=4, expert_hidden=8, top_k=2, global_batch=4, seq_len=8)
 
 
-def test_every_contender_is_timed_and_the_losses_agree():
-    ours, peer, alone, limit = measure(SMALL, ranks=2, rounds=1, steps=1)
-    assert [peer["last_loss"], alone["last_loss"]] == pytest.approx([ours["last_loss"]] * 2, abs=1e-3)
-    assert peer["spola_speedup"] == pytest.approx(ours["tokens_per_s"] / peer["tokens_per_s"])
-    assert limit["step_ms"] > 0
+@pytest.fixture(autouse=True)
+def _short_limit(monkeypatch):
+    monkeypatch.setattr(training, "_SIDES", {"cpu": (64,)})
+
+
+def test_every_set_up_is_timed_beside_the_limit_and_speed_ups_are_over_the_peers_best():
+    records = measure(replace(SMALL, real_text=True), ranks=2, rounds=1, steps=1, compiles=False)
+    ours, peers, limits = ([r for r in records if r["contender"].startswith(n)] for n in ("spola", "transf", "limit"))
+    assert {(peer["ranks"], peer["dtype"]) for peer in peers} >= {(1, "float32"), (2, "float32")}
+    for own, limit in zip(ours, limits, strict=True):
+        assert own["speedup"] == pytest.approx(own["tokens_per_s"] / max(peer["tokens_per_s"] for peer in peers))
+        assert own["share_of_limit"] == pytest.approx(own["tokens_per_s"] / limit["tokens_per_s"])
 
 
 def test_a_contender_with_another_loss_fails_the_benchmark(monkeypatch):
     monkeypatch.setattr(train, "_spola", lambda *_: lambda: 1.0)
+    monkeypatch.setattr(train, "peer_types", lambda _: ["float32"])
     with pytest.raises(RuntimeError, match=r"At step 1, spola's loss is 1\.0"):
-        measure(SMALL, ranks=2, rounds=1, steps=1)
+        measure(SMALL, ranks=2, rounds=1, steps=1, compiles=False)
 
 
 @pytest.mark.ranks(2, backend="spola")

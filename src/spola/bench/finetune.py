@@ -1,19 +1,21 @@
 """Times a LoRA step on packed examples, beside transformers with PEFT in one process on the same cores."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from itertools import cycle, islice
+from typing import Any
 
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
 from spola.bench import options
-from spola.bench.runner import Contender, Results, take_turns, time_steps
+from spola.bench.runner import Results
+from spola.bench.training import ENGLISH, SPOLA, TYPES, SetUp, machine, peer_types, race, records_of
 from spola.data.batch import IGNORED, Batch
 from spola.models.expert_layer import expert_layer
-from spola.models.pretrained.files import read_config
+from spola.models.pretrained.files import meta_model, read_config, read_tokenizer
+from spola.train.model.build import weights_to_adapt
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 
@@ -26,37 +28,63 @@ Step = Callable[[], tuple[float, int]]
 
 
 def _batch(given: options.Finetune) -> Batch:
-    """Two examples a sample, of which the second halves are answers. Random ids load the experts about evenly."""
+    """Two examples a sample, of which the second halves are answers."""
     vocabulary = read_config(given.model, "--model").get_text_config().vocab_size
     tokens = torch.randint(vocabulary, (given.global_batch, given.seq_len), generator=torch.Generator().manual_seed(0))
+    if given.real_text:
+        if (tokenizer := read_tokenizer(given.model)) is None:
+            raise ValueError(f"--real-text needs a tokenizer, but {given.model} has none.")
+        ids = tokenizer(ENGLISH, add_special_tokens=False, verbose=False).input_ids
+        tokens = torch.tensor(list(islice(cycle(ids), tokens.numel()))).view_as(tokens)
     positions = (torch.arange(given.seq_len) % -(-given.seq_len // 2)).expand_as(tokens)
     return Batch(tokens, tokens.masked_fill(positions < given.seq_len // 4, IGNORED), positions)
 
 
-def _spola(given: options.Finetune, dtype: Literal["float32", "bfloat16"]) -> Step:
-    settings = Settings(model=given.model, lora=given.lora, dtype=dtype, balance="none")
+def operations(given: options.Finetune, batch: Batch) -> float:
+    """In the matrix products of a step. A frozen weight is in two of them, and the head sees only labelled tokens."""
+    model: Any = meta_model(read_config(given.model, "--model"))
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    adapted, token = set(weights_to_adapt(model, ())), 0.0
+    for name, weight in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        layer = expert_layer(owner)
+        if weight.ndim == (3 if layer else 2) and owner is not head and not isinstance(owner, torch.nn.Embedding):
+            sides = weight.shape[-2:]
+            each = 4 * sides.numel() + 6 * given.lora * sum(sides) * (name in adapted)
+            token += each * (config.num_experts_per_tok if layer else 1)
+    width = config.num_attention_heads * (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    attention = 12 * config.num_hidden_layers * width * int((batch.positions + 1).sum())
+    return float(
+        token * batch.tokens.numel() + attention + 4 * head.weight.numel() * int((batch.labels != IGNORED).sum())
+    )
+
+
+def _spola(given: options.Finetune, batch: Batch, set_up: SetUp) -> Step:
+    settings = Settings(model=given.model, lora=given.lora, dtype=set_up.dtype, balance="none")
     mesh = (trainer := make_trainer(settings, read_config(given.model, "--model"))).mesh
-    share = Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(_batch(given)).values()))
+    share = Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(batch).values()))
     trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
     return lambda: (trainer.step(share, _LR).loss, trained)
 
 
-def _peft(given: options.Finetune, dtype: Literal["float32", "bfloat16"]) -> Step:
-    base: Any = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=getattr(torch, dtype))
-    linears, experts = [], []
-    for name, module in base.named_modules():
-        if layer := expert_layer(module):
-            experts += [f"{name}.{leaf}" for leaf in layer.projections]
-        elif type(module).__name__.endswith("Attention"):
-            linears += [f"{name}.{leaf}" for leaf, child in module.named_children() if type(child) is torch.nn.Linear]
+def _peft(given: options.Finetune, batch: Batch, set_up: SetUp) -> Step:
+    base: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        given.model, dtype=getattr(torch, set_up.dtype), experts_implementation=set_up.experts
+    )
+    names = weights_to_adapt(base, ())
+    linears = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+    experts = [name for name in names if not name.endswith(".weight")]
     config = LoraConfig(r=given.lora, lora_alpha=2 * given.lora, target_modules=linears, target_parameters=experts)
-    model, batch = get_peft_model(base, config).train(), _batch(given)
+    model = get_peft_model(base, config).train()
+    forward = torch.compile(model) if set_up.is_compiled else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=_LR, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
     def step() -> tuple[float, int]:
         optimizer.zero_grad()
-        loss = model(input_ids=batch.tokens, position_ids=batch.positions, labels=batch.labels, use_cache=False).loss
+        loss = forward(input_ids=batch.tokens, position_ids=batch.positions, labels=batch.labels, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
@@ -65,35 +93,38 @@ def _peft(given: options.Finetune, dtype: Literal["float32", "bfloat16"]) -> Ste
     return step
 
 
+def _prepare(given: options.Finetune, batch: Batch, set_up: SetUp) -> Step:
+    return (_spola if set_up.name == SPOLA else _peft)(given, batch, set_up)
+
+
 def run(given: options.Finetune) -> Results:
-    """Each contender has as many threads in all as there are ranks. Its first step makes the optimizer's state."""
     if given.seq_len < 4:
         raise ValueError(f"--seq-len is {given.seq_len}, but it must be at least 4.")
     transformers.logging.disable_progress_bar()
-    read_config(given.model, "--model")
-    ways: list[tuple[str, Any, str, int]] = [
-        *((_PEER, _peft, dtype, 1) for dtype in ("float32", "bfloat16")[: 1 + given.peer_bfloat16]),
-        *(("spola", _spola, dtype, given.ranks) for dtype in ("float32", "bfloat16")),
-    ]
-    contenders = {
-        (name, dtype, size): Contender(
-            partial(time_steps, partial(way, given, dtype), 1, given.steps), size, "spola", given.ranks // size
-        )
-        for name, way, dtype, size in ways
-    }
-    turns = {key: turn for key, (turn,) in take_turns(contenders, 1).items()}
-    seconds = {key: statistics.median(turn.seconds) for key, turn in turns.items()}
-    peers_loss, peers_trained = turns[_PEER, "float32", 1].results[0]
-    records = []
-    for key, turn in turns.items():
-        (name, dtype, size), (loss, trained) = key, turn.results[0]
-        if trained != peers_trained or not abs(loss / peers_loss - 1) <= _TOLERANCE[dtype]:
+    batch, peers = (
+        _batch(given),
+        [SetUp(_PEER, dtype, 1, "grouped_mm") for dtype in peer_types("cpu", given.peer_bfloat16)],
+    )
+    set_ups = [*(SetUp(SPOLA, dtype, given.ranks) for dtype in TYPES), *peers]
+    turns, rates = race(
+        partial(_prepare, given, batch),
+        set_ups,
+        "spola",
+        "cpu",
+        rounds=given.rounds,
+        steps=given.steps,
+        compiles=given.compile,
+    )
+    peers_loss, peers_trained = turns[peers[0]][0].results[0]
+    for set_up, (turn, *_) in turns.items():
+        loss, trained = turn.results[0]
+        if trained != peers_trained or not abs(loss / peers_loss - 1) <= _TOLERANCE[set_up.dtype]:
             raise RuntimeError(
-                f"{name} in {dtype} trains {trained:,} parameters from a loss of {loss}, but PEFT in float32 trains "
-                f"{peers_trained:,} from {peers_loss}."
+                f"{set_up.name} in {set_up.dtype} trains {trained:,} parameters from a loss of {loss}, but PEFT in "
+                f"float32 trains {peers_trained:,} from {peers_loss}."
             )
-        speedup = min(theirs for other, theirs in seconds.items() if other[0] == _PEER) / seconds[key]
-        rates = {"step_s": seconds[key], "tokens_per_s": given.global_batch * given.seq_len / seconds[key]}
-        others = {"speedup": speedup, "peak_GiB": turn.peak_bytes / 2**30, "first_loss": loss}
-        records.append({"contender": name, "dtype": dtype, "ranks": size, **rates, **others})
-    yield f"{given.model}, LoRA of rank {given.lora}; {given.global_batch} x {given.seq_len} tokens a step", records
+    records = records_of(turns, rates, batch.tokens.numel(), operations(given, batch))
+    for record, (turn, *_) in zip(records, turns.values(), strict=False):
+        record["first_loss"] = turn.results[0][0]
+    title = f"{given.model}, LoRA of rank {given.lora}; {given.global_batch} x {given.seq_len} tokens a step"
+    yield f"{title}; {machine('cpu')}", records

@@ -21,6 +21,14 @@ class _OnAnyDevice:
     """auto takes GPUs if there are any."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OfTraining:
+    compile: bool = True
+    """Also time the peer under torch.compile, which takes some minutes."""
+    real_text: bool = False
+    """Train on English, which loads the experts unevenly, in place of random ids."""
+
+
 @dataclass(frozen=True)
 class Chats(Options):
     """Time the preparation of a file of chats, beside TRL's SFTTrainer and the tokenizer alone.
@@ -101,7 +109,7 @@ class Exchange(_OnAnyDevice, Options):
 
 
 @dataclass(frozen=True)
-class Finetune(Options):
+class Finetune(_OfTraining, Options):
     """Time a LoRA step on CPUs, beside transformers with PEFT in one process on the same cores.
 
     Adapters are on attention and on the experts. `speedup` is over PEFT's best. `peak` sums the ranks' peak resident
@@ -120,9 +128,11 @@ class Finetune(Options):
     seq_len: int = 128
     """Tokens in a sample."""
     steps: int = 3
-    """Timed steps, after one that is not; the median counts."""
+    """Timed steps in a turn, after two that are not; the median counts."""
+    rounds: int = 1
+    """Turns for Spola and for PEFT's best set-up."""
     peer_bfloat16: bool = False
-    """Also time PEFT in bfloat16, which is slow on a CPU without bfloat16 arithmetic."""
+    """Time PEFT in bfloat16 even on a CPU without bfloat16 instructions, where that is slow."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +204,7 @@ class Slots(Options):
 
 
 @dataclass(frozen=True)
-class Train(_OnAnyDevice, Options):
+class Train(_OnAnyDevice, _OfTraining, Options):
     """Time a training step of a Qwen3-MoE beside transformers' own set-ups and the bare matrix products.
 
     It also measures what expert parallelism, sharding (FSDP) and recompute (gradient checkpointing) do to a rank's
@@ -202,6 +212,6 @@ class Train(_OnAnyDevice, Options):
     """
 
     rounds: int = 3
-    """Turns for each contender."""
+    """Turns for Spola and for the peer's best set-up."""
     steps: int = 4
     """Timed steps in a turn."""

@@ -1,12 +1,15 @@
 """Times a training step beside transformers' own set-ups and its bare matrix products; and each layout's memory."""
 
 import dataclasses
+import re
 import statistics
 import tempfile
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -17,7 +20,8 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from spola.bench import options
-from spola.bench.runner import Contender, Record, Results, take_turns, time_steps
+from spola.bench.runner import Record, Results, time_steps
+from spola.bench.training import ENGLISH, SPOLA, TYPES, SetUp, machine, peer_types, race, records_of
 from spola.compat.dtensor import local, values
 from spola.compat.tensors import TorchDispatchMode, multiply_each, tree_leaves
 from spola.data import Batch
@@ -30,29 +34,30 @@ from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 
 _LR = 1e-4
-_LOSS_TOLERANCE = 2e-3  # Not mere rounding: transformers pools its balance loss over a rank's batch.
+_LOSS_TOLERANCE = {"float32": 2e-3, "bfloat16": 2e-2}  # transformers pools its balance loss over a rank's batch.
 _MIB = 1 << 20
 
 
 @dataclass(frozen=True)
 class Workload:
-    hidden: int = 256
-    layers: int = 4
-    experts: int = 32
-    expert_hidden: int = 128
+    hidden: int = 512
+    layers: int = 6
+    experts: int = 24
+    expert_hidden: int = 256
     top_k: int = 4
-    global_batch: int = 16
-    seq_len: int = 128
-    vocabulary: int = 256
+    global_batch: int = 4
+    seq_len: int = 512
+    vocabulary: int = 16384
     device: Literal["cpu", "cuda"] = "cpu"
+    real_text: bool = False
 
     def config(self) -> Qwen3MoeConfig:
         return Qwen3MoeConfig(
             vocab_size=self.vocabulary,
             hidden_size=self.hidden,
             num_hidden_layers=self.layers,
-            num_attention_heads=4,
-            num_key_value_heads=4,
+            num_attention_heads=max(2, self.hidden // 64),
+            num_key_value_heads=max(2, self.hidden // 64),
             num_experts=self.experts,
             num_experts_per_tok=self.top_k,
             moe_intermediate_size=self.expert_hidden,
@@ -60,8 +65,11 @@ class Workload:
 
     def share(self) -> Tensor:
         """This rank's part of the batch."""
-        generator = torch.Generator().manual_seed(0)
-        batch = torch.randint(self.vocabulary, (self.global_batch, self.seq_len), generator=generator)
+        shape = self.global_batch, self.seq_len
+        batch = torch.randint(self.vocabulary, shape, generator=torch.Generator().manual_seed(0))
+        if self.real_text:
+            words = re.findall(r"\w+|\S", ENGLISH)[: batch.numel()]
+            batch = torch.tensor([zlib.crc32(word.encode()) % self.vocabulary for word in words]).view(shape)
         return batch.tensor_split(dist.get_world_size())[dist.get_rank()].to(self.device)
 
     def operations(self) -> float:
@@ -70,18 +78,22 @@ class Workload:
         return 6.0 * self.global_batch * self.seq_len * self.hidden * (self.layers * layer + self.vocabulary)
 
 
-def _spola(workload: Workload, folder: str) -> Callable[[], float]:
-    trainer, tokens = make_trainer(Settings(model=folder, device=workload.device), workload.config()), workload.share()
-    return lambda: trainer.step(Batch.of(tokens), _LR).loss
+def _spola(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
+    trainer = make_trainer(Settings(model=folder, device=workload.device, dtype=set_up.dtype), workload.config())
+    batch = Batch.of(workload.share())
+    return lambda: trainer.step(batch, _LR).loss
 
 
-def _transformers(workload: Workload, folder: str) -> Callable[[], float]:
-    """The same step, with the same fused optimizer, on transformers' FSDP and expert parallelism."""
+def _transformers(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
+    """The same step, with the same optimizer and float32 masters, on transformers' FSDP and expert parallelism."""
     ranks, tokens = dist.get_world_size(), workload.share()
     layout = DistributedConfig(fsdp_size=ranks, ep_size=ranks) if ranks > 1 else None
-    model = Qwen3MoeForCausalLM.from_pretrained(folder, distributed_config=layout).train()
+    model = Qwen3MoeForCausalLM.from_pretrained(
+        folder, distributed_config=layout, experts_implementation=set_up.experts
+    )
     if layout is None:
         model.to(workload.device)
+    forward = torch.compile(model.train()) if set_up.is_compiled else model.train()
     groups: dict[object, list[Tensor]] = {}
     for parameter in model.parameters():
         groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
@@ -91,10 +103,11 @@ def _transformers(workload: Workload, folder: str) -> Callable[[], float]:
 
     def step() -> float:
         optimizer.zero_grad()
-        outputs = model(input_ids=tokens, labels=tokens, use_cache=False, output_router_logits=True)
+        with torch.autocast(workload.device, torch.bfloat16, enabled=set_up.dtype == "bfloat16"):
+            outputs = forward(input_ids=tokens, labels=tokens, use_cache=False, output_router_logits=True)
         outputs.loss.backward()
         with torch.no_grad():
-            gradients = [local(parameter.grad) for parameter in model.parameters()]
+            gradients = [local(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
             loss = outputs.loss - model.router_aux_loss_coef * outputs.aux_loss
             totals = torch.stack([torch.nn.utils.get_total_norm(gradients) ** 2, loss / ranks])
             dist.all_reduce(totals)
@@ -106,75 +119,40 @@ def _transformers(workload: Workload, folder: str) -> Callable[[], float]:
     return step
 
 
-def _products(workload: Workload, _folder: str) -> Callable[[], None]:
-    """As many operations as a step has, in square products that stay in cache."""
-    side = 512
-    left, right, result = torch.randn(3, side, side, device=workload.device)
-
-    def step() -> None:
-        for _ in range(max(1, round(workload.operations() / dist.get_world_size() / (2 * side**3)))):
-            torch.mm(left, right, out=result)
-        dist.all_reduce(result[0, :1])
-        result[0, 0].item()  # Waits for a GPU.
-
-    return step
+def _prepare(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
+    return (_spola if set_up.name == SPOLA else _transformers)(workload, folder, set_up)
 
 
-def measure(workload: Workload, *, ranks: int, rounds: int, steps: int) -> list[Record]:
-    """One record for each contender."""
+def measure(workload: Workload, *, ranks: int, rounds: int, steps: int, compiles: bool) -> list[Record]:
     if ranks < 1 or workload.experts % ranks or workload.global_batch % ranks:
         raise ValueError(
             f"--ranks is {ranks}, but for transformers it must divide both the {workload.experts} experts and "
             f"the batch of {workload.global_batch}."
         )
     transformers.logging.disable_progress_bar()
-    ours = Devices(workload.device, ranks).backend
-    theirs = "gloo" if workload.device == "cpu" else ours
-    ways = {  # On CPUs each has as many threads in all as there are ranks.
-        "spola": (_spola, ranks, ours),
-        **({"transformers": (_transformers, ranks, theirs)} if ranks > 1 else {}),
-        "transformers, one process": (_transformers, 1, theirs),
-        "matrix products alone": (_products, ranks, theirs),
-    }
+    peers = product(peer_types(workload.device), sorted({1, ranks}), ("grouped_mm", "eager"))
+    set_ups = [*(SetUp(SPOLA, dtype, ranks) for dtype in TYPES), *(SetUp("transformers", *peer) for peer in peers)]
     with tempfile.TemporaryDirectory() as folder:
         load(Drawn(workload.config(), 0), Recipe(), Mesh()).save_pretrained(folder)  # type: ignore[operator]
-        contenders = {
-            name: Contender(partial(time_steps, partial(way, workload, folder), 2, steps), size, backend, ranks // size)
-            for name, (way, size, backend) in ways.items()
-        }
-        turns = take_turns(contenders, rounds)
-    for name, own in turns.items():
-        for turn, spolas in zip(own, turns["spola"], strict=True):
-            _check(name, turn.results, spolas.results)
-    median = {name: statistics.median(s for turn in own for s in turn.seconds) for name, own in turns.items()}
-    return [
-        {
-            "contender": name,
-            "ranks": size,
-            "step_ms": median[name] * 1e3,
-            "tokens_per_s": workload.global_batch * workload.seq_len / median[name],
-            "spola_speedup": median[name] / median["spola"],
-            "last_loss": turns[name][-1].results[-1],
-        }
-        for name, (_, size, _) in ways.items()
-    ]
-
-
-def _check(name: str, losses: list[float | None], ours: list[float | None]) -> None:
-    for step, (theirs, mine) in enumerate(zip(losses, ours, strict=True), 1):
-        if theirs is not None and mine is not None and not abs(theirs - mine) <= _LOSS_TOLERANCE:
-            raise RuntimeError(f"At step {step}, spola's loss is {mine}, but that of {name} is {theirs}.")
+        devices = Devices(workload.device, ranks).backend, workload.device
+        prepare = partial(_prepare, workload, folder)
+        turns, rates = race(prepare, set_ups, *devices, rounds=rounds, steps=steps, compiles=compiles)
+    for set_up, own in turns.items():
+        for step, (theirs, ours) in enumerate(zip(own[-1].results, turns[set_ups[0]][0].results, strict=True), 1):
+            if not abs(theirs - ours) <= _LOSS_TOLERANCE[set_up.dtype]:
+                raise RuntimeError(f"At step {step}, spola's loss is {ours}, but that of {set_up} is {theirs}.")
+    return records_of(turns, rates, workload.global_batch * workload.seq_len, workload.operations())
 
 
 def run(given: options.Train) -> Results:
-
-    devices = choose_devices(given.device, given.ranks)
-    work = Workload(device=devices.type)
-    records = measure(work, ranks=devices.ranks, rounds=given.rounds, steps=given.steps)
+    devices = choose_devices(given.device, given.ranks, cpu_ranks=2)
+    work = Workload(global_batch=max(4, 2 * devices.ranks), device=devices.type, real_text=given.real_text)
+    records = measure(work, ranks=devices.ranks, rounds=given.rounds, steps=given.steps, compiles=given.compile)
     layouts = launch(measure_layouts, work, given.steps, ranks=devices.ranks, backend=devices.backend, threads=1) or []
     title = (
         f"Qwen3-MoE, hidden {work.hidden}, {work.layers} layers, {work.experts} experts of {work.expert_hidden}, "
-        f"top-{work.top_k}; {work.global_batch} x {work.seq_len} tokens a step, float32"
+        f"top-{work.top_k}, {work.vocabulary:,} words; {work.global_batch} x {work.seq_len} tokens a step; "
+        f"{machine(work.device)}"
     )
     yield from (
         [(title, records + layouts)] if given.json else [(title, records), ("Spola's layouts, on rank 0", layouts)]
