@@ -78,8 +78,9 @@ class Workload:
         return 6.0 * self.global_batch * self.seq_len * self.hidden * (self.layers * layer + self.vocabulary)
 
 
-def _spola(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
-    trainer = make_trainer(Settings(model=folder, device=workload.device, dtype=set_up.dtype), workload.config())
+def _spola(workload: Workload, _folder: str, set_up: SetUp) -> Callable[[], float]:
+    """It draws the weights that are in the folder, as a run from scratch does."""
+    trainer = make_trainer(Settings(device=workload.device, dtype=set_up.dtype), workload.config())
     batch = Batch.of(workload.share())
     return lambda: trainer.step(batch, _LR).loss
 

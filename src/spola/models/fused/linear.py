@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from spola.kernels.grouped.linear import project
 from spola.kernels.grouped.projection import Projection
 from spola.kernels.native import autocast_type, is_native, prefers_torch
+from spola.models.lora.adapters import plain_adapters
 
 
 def fuse_linears(model: nn.Module, dtype: torch.dtype) -> None:
@@ -17,16 +18,20 @@ def fuse_linears(model: nn.Module, dtype: torch.dtype) -> None:
     if dtype == torch.float32 and (is_mkl_at_home or prefers_torch(dtype)):
         return
     for module in model.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+        if type(base := getattr(module, "base_layer", module)) is nn.Linear:
+            module.forward = partial(_forward, module, base, plain_adapters(module))
 
 
-def _forward(linear: nn.Linear, x: Tensor) -> Tensor:
-    weight, bias = linear.weight, linear.bias
-    if isinstance(weight, DTensor) or not is_native(x, weight):
-        return nn.Linear.forward(linear, x)
+def _forward(
+    module: nn.Module, base: nn.Linear, adapters: list[tuple[nn.Linear, nn.Linear, float]], x: Tensor
+) -> Tensor:
+    """Tensor parallelism calls a cut layer with its own part of the weight, but leaves an adapted one to PEFT."""
+    weights = [base.weight, *(factor.weight for a, b, _ in adapters for factor in (a, b))]
+    if any(isinstance(weight, DTensor) for weight in weights) or not is_native(x, *weights):
+        own: Tensor = type(module).forward(module, x)
+        return own
+    factors = [(a.weight[None], b.weight[None], scale) for a, b, scale in adapters]
+    projection = Projection(base.weight.T[None], None if base.bias is None else base.bias[None], factors)
     rows = x.reshape(-1, x.shape[-1])
-    result = project(
-        rows, [len(rows)], Projection(weight.T[None], None if bias is None else bias[None]), autocast_type(x)
-    )
+    result = project(rows, [len(rows)], projection, autocast_type(x))
     return result.view(*x.shape[:-1], result.shape[1])

@@ -155,7 +155,7 @@ def describe_adapters(model: nn.Module, name_of: Callable[[Tensor], str]) -> Ite
                 yield Described(weight=weight, A=name_of(a), B=name_of(b), r=r, alpha=alpha, is_parameter=bool(leaf))
 
 
-def plain_adapters(layer: Any) -> list[tuple[nn.Module, nn.Linear, float]]:
+def plain_adapters(layer: Any) -> list[tuple[nn.Linear, nn.Linear, float]]:
     """A, B and the scale of each adapter that acts on a linear layer, as `add_adapters` makes them."""
     names = _active(layer) if _is_peft_layer(layer) else []
     return [(layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in names]
