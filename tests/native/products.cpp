@@ -65,9 +65,10 @@ bool packed_products_are_exact(const Unit& unit, Type left_type, Type right_type
   return true;
 }
 
+constexpr size_t kRows = 70, kWidth = 18;
+
 // With inputs that are all 1, every result is known. Each buffer has exactly its size.
 bool layers_give_what_ones_must(const Unit& unit) {
-  static constexpr size_t kRows = 70, kWidth = 18;
   std::vector<float> ones(kRows * kWidth, 1), out(ones), more(ones), most(ones), totals(kRows), scores(kRows);
   const auto view = [](std::vector<float>& values, size_t width = kWidth) {
     return View{values.data(), Type::float32, kRows, width, kWidth};
