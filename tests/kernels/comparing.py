@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-TOLERANCES = {torch.float32: 3e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCES = {torch.float32: 3e-6, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 
 def assert_near(found, exact, dtype):

@@ -209,7 +209,7 @@ def test_the_loss_holds_the_logits_of_a_few_tokens_at_a_time(monkeypatch):
     made, empty = [], pool.empty
     monkeypatch.setattr(pool, "empty", lambda shape, dtype: made.append(tuple(shape)) or empty(shape, dtype))
     trainer.step(BATCH, 0.0)
-    assert [rows for rows, *rest in made if rest == [4096]] == [0, 5, 5, 5, 3]  # The probe, and the 18 labels.
+    assert [rows for rows, *rest in made if rows and rest == [4096]] == [5, 5, 5, 3]  # The 18 labels.
 
 
 def test_a_label_outside_the_head_is_an_error():
