@@ -7,7 +7,6 @@ experts: a fifth of the tokens, with DeepSeek-V3's shape and random weights.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch.func import functional_call
 
 from spola.compat.tensors import TorchDispatchMode
 from spola.models.expert_layer import ExpertLayer, block_of
+from spola.models.wrapping import wrap_forward
 
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
@@ -57,7 +57,7 @@ def _multiplies_in_float32(module: nn.Module, layer: ExpertLayer) -> bool:
 
 
 def keep_in_float32(router: nn.Module, device_type: str) -> None:
-    router.forward = update_wrapper(partial(_run, router.forward, device_type), router.forward)
+    wrap_forward(router, _run, device_type)
 
 
 def _run(forward: Callable[..., Any], device_type: str, /, *args: Any, **kwargs: Any) -> Any:

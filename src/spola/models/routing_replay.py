@@ -7,7 +7,6 @@ send a token elsewhere, and the gradients would belong to another computation.
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, update_wrapper
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spola.compat import autograd
+from spola.models.wrapping import wrap_forward
 
 _REENTRANT_LIMIT = 64
 _PLACE_OF_DIM = {torch.topk: 2, Tensor.topk: 2, torch.max: 1, Tensor.max: 1}  # Among the arguments.
@@ -90,7 +90,7 @@ class RoutingReplay(TorchFunctionMode):
         self._memories: defaultdict[int, RoutingMemory] = defaultdict(RoutingMemory)  # For a block's nth choice.
         self._is_on, self._choices = False, 0
         self._node: Any = None
-        block.forward = update_wrapper(partial(self._run, block.forward), block.forward)
+        wrap_forward(block, self._run)
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (autograd.in_checkpoint() and may_be_replayed()):

@@ -7,7 +7,7 @@ looks into them, so a model that changes its mask simply keeps torch's kernel.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
-from functools import cached_property, partial, update_wrapper
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from spola.compat.tensors import count_of_writes, make_wrapper, tree_map_only, without_torch_function
 from spola.kernels.attention import apply_rope, apply_rope_reference, are_spans, fits_rope, span_attention, span_mask
 from spola.kernels.native import autocast_type, is_native, prefers_torch
+from spola.models.wrapping import wrap_forward
 
 _FUNCTIONS, _ROPE = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"  # Globals of transformers' modelling files.
 
@@ -55,7 +56,7 @@ class SpanMask(Tensor):
 
 
 def fuse_attention(model: nn.Module) -> None:
-    _run_with(model, [(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", _make_mask)])
+    wrap_forward(model, _run, [(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", _make_mask)])
     for module in model.modules():
         forward = inspect.unwrap(type(module).forward)
         used, names = forward.__code__.co_names, forward.__globals__
@@ -63,11 +64,7 @@ def fuse_attention(model: nn.Module) -> None:
         if _ROPE in used and _ROPE in names and (forms := _rope_forms(names[_ROPE])):
             swaps.append((names, _ROPE, partial(_turn, forms)))
         if swaps:
-            _run_with(module, swaps)
-
-
-def _run_with(module: nn.Module, swaps: list[_Swap]) -> None:
-    module.forward = update_wrapper(partial(_run, module.forward, swaps), module.forward)
+            wrap_forward(module, _run, swaps)
 
 
 def _run(forward: Callable[..., Any], swaps: list[_Swap], /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ how it scales or caps its logits, whatever its config calls that, and is checked
 
 import contextlib
 from collections.abc import Callable
-from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +18,7 @@ from spola.kernels.cross_entropy import Head, summed_cross_entropy, transform
 from spola.kernels.native import autocast_type, is_native
 from spola.models.lora.adapters import plain_adapters
 from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
+from spola.models.wrapping import wrap_forward
 
 _TINY, _HUGE = 2.0**-40, 2.0**60  # The first shows the scale and the second the cap, both exactly.
 
@@ -39,7 +39,7 @@ def fuse_loss(model: Any) -> bool:
     layers = None if head is None else [getattr(head, "base_layer", head), *(b for _, b, _ in plain_adapters(head))]
     if layers is None or not all(type(layer) is nn.Linear and is_native(layer.weight) for layer in layers):
         return False
-    model.forward = update_wrapper(partial(_run, model.forward, head), model.forward)
+    wrap_forward(model, _run, head)
     return True
 
 

@@ -1,13 +1,13 @@
 """Mixed precision for a model whose training loop knows nothing of it."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spola.compat.tensors import tree_map_only
+from spola.models.wrapping import wrap_forward
 from spola.parallel.weights.cutting import replace_parameters
 
 
@@ -23,7 +23,7 @@ def keep_masters(model: nn.Module) -> None:
 
 def compute_in(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     """Runs the model's forward under autocast. Results come back in float32, as a loss outside it needs them."""
-    model.forward = update_wrapper(partial(_run, model.forward, dtype, device_type), model.forward)
+    wrap_forward(model, _run, dtype, device_type)
 
 
 def _run(forward: Callable[..., Any], dtype: torch.dtype, device_type: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,17 +1,18 @@
 """Activation checkpointing: a module keeps only its inputs, and runs again during backward."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from spola.models.wrapping import wrap_forward
+
 
 def recompute(module: nn.Module) -> None:
-    # A partial, since a copy of the model would share a closure, and so run the weights of the original.
-    module.forward = update_wrapper(partial(_run, module.forward), module.forward)
+    wrap_forward(module, _run)
 
 
 def _run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
