@@ -61,7 +61,8 @@ struct Head {
         key(attention.key(sample, head / (attention.query.shape[1] / attention.key.shape[1]))),
         value(attention.value(sample, head / (attention.query.shape[1] / attention.key.shape[1]))),
         first_keys(attention.first_keys + sample * query.rows),
-        totals(attention.totals + number * query.rows) {}
+        totals(attention.totals + number * query.rows),
+        sink(attention.sinks ? attention.sinks[head] : -INFINITY) {}
 
   void product(const View& result, const View& left, const View& right, float by = 1, bool adds = false) const {
     const Term term{left, right};
@@ -83,6 +84,7 @@ struct Head {
   View query, key, value;
   const int64_t* first_keys;
   float* totals;
+  float sink;
 };
 
 thread_local Room scores_room, shares_room, grads_room, narrow_grads_room, key_sums_room, value_sums_room;
@@ -93,9 +95,9 @@ void attend(const Head& head, const Strip& strip, const View& out) {
   vectorised([&, count = padded(strip.keys())] {
     for (size_t row = 0; row < strip.queries; ++row) {
       float* values = head.masked(scores, strip, row);
-      const float top = largest(values, count);
+      const float top = std::max(largest(values, count), head.sink);
       for (size_t i = 0; i < count; ++i) values[i] = exponential(values[i] - top);
-      const float sum = sum_of(count, [=](size_t i) { return values[i]; });
+      const float sum = sum_of(count, [=](size_t i) { return values[i]; }) + exponential(head.sink - top);
       head.totals[strip.query + row] = top + std::log(sum);
       head.unit.store(shares.with_rows(row, 1), values, 1 / sum, false);
     }
@@ -103,13 +105,15 @@ void attend(const Head& head, const Strip& strip, const View& out) {
   head.product(strip.of_queries(out), shares, strip.of_keys(head.value));
 }
 
-void attend_back(const Head& head, const Strip& strip, const View& grad_query, const View& grad_key,
-                 const View& grad_value, const View& grad_out) {
+// Gives the strip's part of the sink's gradient.
+float attend_back(const Head& head, const Strip& strip, const View& grad_query, const View& grad_key,
+                  const View& grad_value, const View& grad_out) {
   const View scores = scores_room.of(strip, Type::float32), shares = shares_room.of(strip, head.unit.type());
   const View grads = grads_room.of(strip, Type::float32), narrow = narrow_grads_room.of(strip, head.unit.type());
   const View queries = strip.of_queries(head.query), keys = strip.of_keys(head.key), given = strip.of_queries(grad_out);
   head.product(scores, queries, keys.transposed(), head.scale);
   head.product(grads, given, strip.of_keys(head.value).transposed());
+  float grad_sink = 0;
   vectorised([&, count = padded(strip.keys())] {
     for (size_t row = 0; row < strip.queries; ++row) {
       float *values = head.masked(scores, strip, row), *own = static_cast<float*>(grads.at(row));
@@ -117,6 +121,7 @@ void attend_back(const Head& head, const Strip& strip, const View& grad_query, c
       const float total = head.totals[strip.query + row];
       for (size_t i = 0; i < count; ++i) values[i] = exponential(values[i] - total);
       const float mean = sum_of(count, [=](size_t i) { return values[i] * own[i]; });
+      grad_sink -= exponential(head.sink - total) * mean;
 #pragma omp simd
       for (size_t i = 0; i < count; ++i) own[i] = values[i] * (own[i] - mean);
       head.unit.store(shares.with_rows(row, 1), values, 1, false);
@@ -126,6 +131,7 @@ void attend_back(const Head& head, const Strip& strip, const View& grad_query, c
   head.product(strip.of_queries(grad_query), narrow, keys);
   head.product(strip.of_keys(grad_key), narrow.transposed(), queries, 1, true);
   head.product(strip.of_keys(grad_value), shares.transposed(), given, 1, true);
+  return grad_sink;
 }
 
 template <class Take>
@@ -146,7 +152,7 @@ void SpanAttention::forward(const Stack& out, int threads) const {
   });
 }
 
-void SpanAttention::backward(const Stack& grad_query, const Stack& grad_key, const Stack& grad_value,
+void SpanAttention::backward(const Stack& grad_query, const Stack& grad_key, const Stack& grad_value, float* grad_sinks,
                              const Stack& grad_out, int threads) const {
   share_tasks(query.shape[0] * query.shape[1], threads, [&](size_t number) {
     const Head head(*this, number);
@@ -154,9 +160,11 @@ void SpanAttention::backward(const Stack& grad_query, const Stack& grad_key, con
     const size_t length = head.key.rows;
     const View key_sums = key_sums_room.zeros(length, head.key.columns);
     const View value_sums = value_sums_room.zeros(length, head.value.columns);
+    float grad_sink = 0;
     in_strips(head, [&](const Strip& strip) {
-      attend_back(head, strip, own(grad_query), key_sums, value_sums, own(grad_out));
+      grad_sink += attend_back(head, strip, own(grad_query), key_sums, value_sums, own(grad_out));
     });
+    if (grad_sinks) grad_sinks[number] = grad_sink;
     unit.store(own(grad_key), static_cast<float*>(key_sums.data), 1, false);
     unit.store(own(grad_value), static_cast<float*>(value_sums.data), 1, false);
   });

@@ -58,12 +58,13 @@ struct SpanAttention {
   Stack query, key, value;    // [B, heads, L, D]. Neighbouring heads of the query may share one of the others.
   const int64_t* first_keys;  // [B, L], never falling along a sample.
   float scale;
-  float* totals;  // [B, heads, L]: each query's log-sum-exp.
+  float* totals;                 // [B, heads, L]: each query's log-sum-exp.
+  const float* sinks = nullptr;  // [heads]: one more score for each query, of a key whose value is zero.
 
   void forward(const Stack& out, int threads) const;
-  // The gradients of keys and values have a head for each of the query's.
-  void backward(const Stack& grad_query, const Stack& grad_key, const Stack& grad_value, const Stack& grad_out,
-                int threads) const;
+  // The gradients of keys and values have a head for each of the query's. `grad_sinks` is [B, heads], or null.
+  void backward(const Stack& grad_query, const Stack& grad_key, const Stack& grad_value, float* grad_sinks,
+                const Stack& grad_out, int threads) const;
 };
 
 }  // namespace spola

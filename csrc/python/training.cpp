@@ -146,12 +146,18 @@ void bind_attention(nb::module_& m) {
   nb::class_<SpanAttention>(m, "SpanAttention")
       .def("__init__",
            [](SpanAttention* self, Words unit, const Stack& query, const Stack& key, const Stack& value,
-              Address first_keys, float scale, Address totals) {
-             new (self)
-                 SpanAttention{unit_named(unit), query, key, value, at<int64_t>(first_keys), scale, at<float>(totals)};
+              Address first_keys, float scale, Address totals, Address sinks) {
+             new (self) SpanAttention{unit_named(unit),  query,           key, value, at<int64_t>(first_keys), scale,
+                                      at<float>(totals), at<float>(sinks)};
            })
       .def("forward", &SpanAttention::forward, FreeGil())
-      .def("backward", &SpanAttention::backward, FreeGil());
+      .def(
+          "backward",
+          [](const SpanAttention& self, const Stack& grad_query, const Stack& grad_key, const Stack& grad_value,
+             Address grad_sinks, const Stack& grad_out, int threads) {
+            self.backward(grad_query, grad_key, grad_value, at<float>(grad_sinks), grad_out, threads);
+          },
+          FreeGil());
 }
 
 }  // namespace

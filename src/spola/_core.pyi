@@ -270,9 +270,18 @@ def apply_rope(y: Stack, x: Stack, cos: Stack, sin: Stack, is_backward: bool, th
 
 class SpanAttention:
     def __init__(
-        self, unit: str, query: Stack, key: Stack, value: Stack, first_keys: int, scale: float, totals: int, /
+        self,
+        unit: str,
+        query: Stack,
+        key: Stack,
+        value: Stack,
+        first_keys: int,
+        scale: float,
+        totals: int,
+        sinks: int,
+        /,
     ) -> None: ...
     def forward(self, out: Stack, threads: int, /) -> None: ...
     def backward(
-        self, grad_query: Stack, grad_key: Stack, grad_value: Stack, grad_out: Stack, threads: int, /
+        self, grad_query: Stack, grad_key: Stack, grad_value: Stack, grad_sinks: int, grad_out: Stack, threads: int, /
     ) -> None: ...

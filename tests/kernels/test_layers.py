@@ -57,6 +57,16 @@ def test_attention_equals_the_reference(unit, dtype, spans):
     assert_same_function(ours, partial(attention.span_attention_reference, **options), inputs, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_with_sinks_equals_the_reference(dtype):
+    def with_sinks(attend, **options):
+        return lambda *inputs: attend(*inputs[:3], SPANS["packed"], 0.3, **options, sinks=inputs[3] * 3)
+
+    inputs = draw((2, 4, 150, 16), *[(2, 2, 150, 16)] * 2, (4,), dtype=dtype)
+    ours, reference = with_sinks(attention.span_attention, dtype=dtype), with_sinks(attention.span_attention_reference)
+    assert_same_function(ours, reference, inputs, dtype)
+
+
 def test_a_packed_example_has_the_bits_that_it_has_alone_and_never_reads_its_neighbour():
     inputs = [tensor.detach() for tensor in draw(*[(1, 2, 140, 16)] * 3, dtype=torch.bfloat16)]
     for tensor in inputs:

@@ -87,7 +87,7 @@ def _own_products(monkeypatch):
         ("qwen3_moe", {"num_key_value_heads": 1}, set()),
         ("mixtral", {"sliding_window": 5, "hidden_act": "tanh"}, {"_Fused"}),
         ("granitemoe", {}, set()),
-        ("gpt_oss", {}, {"_Attended", "_Turned"}),
+        ("gpt_oss", {}, {"_Turned"}),
     ],
 )
 def test_a_model_gets_the_kernels_that_compute_what_it_does(architecture, changes, kept, recompute):

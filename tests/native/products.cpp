@@ -81,7 +81,7 @@ bool layers_give_what_ones_must(const Unit& unit) {
   const SpanAttention attention{unit, stack(ones), stack(ones), stack(ones), zeros.data(), 0.5f, totals.data()};
   attention.forward(stack(out), 2);
   expect(out.back(), 1), expect(totals.back(), 9 + std::log(70.f));
-  attention.backward(stack(out), stack(more), stack(most), stack(ones), 2);
+  attention.backward(stack(out), stack(more), stack(most), nullptr, stack(ones), 2);
   expect(most.back(), 1 / 70.f);
   apply_rope(stack(out), stack(ones), stack(ones), stack(ones), false, 2);
   expect(out.front(), 0), expect(out.back(), 2);

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from spola import _core
 from spola.kernels.native import address, readable, stack, unit_for
@@ -16,12 +15,19 @@ from spola.memory.tensors import dense
 
 
 def span_attention(
-    query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, scale: float, dtype: torch.dtype
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    first_keys: Tensor,
+    scale: float,
+    dtype: torch.dtype,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Query i of sample b attends to the keys from `first_keys[b, i]` to i, and no time goes into the others.
 
     `first_keys` is int64 [B, L] and never falls along a sample. Neighbouring heads of `query` may share a head of `key`
-    and `value`. Products and the result are in `dtype`.
+    and `value`. Products and the result are in `dtype`. `sinks` [heads] is one more score for each query, of a key
+    whose value is zero.
     """
     (samples, heads, length, width), shared = query.shape, key.shape[1]
     if key.shape != (samples, shared, length, width) or value.shape[:3] != key.shape[:3] or heads % shared:
@@ -30,7 +36,10 @@ def span_attention(
         )
     if first_keys.shape != (samples, length) or not are_spans(first_keys):
         raise ValueError(f"first_keys must be int64 {[samples, length]}, never falling, and from 0 to each query.")
-    result: Tensor = _Attended.apply(query, key, value, dense(first_keys), scale, dtype)
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(f"There are {heads} heads, but the sinks are {list(sinks.shape)}.")
+    sinks = None if sinks is None else sinks.float().contiguous()
+    result: Tensor = _Attended.apply(query, key, value, sinks, dense(first_keys), scale, dtype)
     return result.transpose(1, 2)
 
 
@@ -47,10 +56,13 @@ def span_mask(first_keys: Tensor) -> Tensor:
     return ((places >= first_keys[..., None]) & (places <= places[:, None]))[:, None]
 
 
-def span_attention_reference(query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, scale: float) -> Tensor:
-    return functional.scaled_dot_product_attention(
-        query, key, value, span_mask(first_keys), scale=scale, enable_gqa=True
-    )
+def span_attention_reference(
+    query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    key, value = (shared.repeat_interleave(query.shape[1] // key.shape[1], 1) for shared in (key, value))
+    scores = (query @ key.mT * scale).masked_fill(~span_mask(first_keys), -torch.inf)
+    totals = scores.logsumexp(-1, keepdim=True)
+    return (scores - (totals if sinks is None else totals.logaddexp(sinks[:, None, None]))).exp() @ value
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -85,32 +97,53 @@ def _by_head(tensor: Tensor) -> _core.Stack:
 class _Attended(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, scale: float, dtype: torch.dtype
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        first_keys: Tensor,
+        scale: float,
+        dtype: torch.dtype,
     ) -> Tensor:
         inputs = [readable(tensor.to(dtype)) for tensor in (query, key, value)]
         out, totals = _by_token((*query.shape[:3], value.shape[3]), dtype), pool.empty(query.shape[:3], torch.float32)
-        ctx.save_for_backward(*inputs, first_keys, totals)
+        ctx.save_for_backward(*inputs, first_keys, totals, sinks := None if sinks is None else dense(sinks))
         ctx.scale, ctx.unit, stacks = scale, unit_for(dtype), (stack(inputs[0]), stack(inputs[1]), stack(inputs[2]))
-        attention = _core.SpanAttention(ctx.unit, *stacks, address(first_keys), scale, address(totals))
+        attention = _core.SpanAttention(ctx.unit, *stacks, address(first_keys), scale, address(totals), address(sinks))
         attention.forward(_by_head(out), torch.get_num_threads())
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, first_keys, totals = ctx.saved_tensors
+        query, key, value, first_keys, totals, sinks = ctx.saved_tensors
         grad, grad_query = readable(grad), _by_token(query.shape, query.dtype)
         groups = query.shape[1] // key.shape[1]
         dtype = query.dtype if groups == 1 else torch.float32
         grads = [grad_query, *(_by_token((*query.shape[:3], tensor.shape[3]), dtype) for tensor in (key, value))]
+        grad_sinks = None if sinks is None else pool.empty(query.shape[:2], torch.float32)
         inputs = stack(query), stack(key), stack(value)
-        attention = _core.SpanAttention(ctx.unit, *inputs, address(first_keys), ctx.scale, address(totals))
+        attention = _core.SpanAttention(
+            ctx.unit, *inputs, address(first_keys), ctx.scale, address(totals), address(sinks)
+        )
         attention.backward(
-            _by_head(grads[0]), _by_head(grads[1]), _by_head(grads[2]), _by_head(grad), torch.get_num_threads()
+            _by_head(grads[0]),
+            _by_head(grads[1]),
+            _by_head(grads[2]),
+            address(grad_sinks),
+            _by_head(grad),
+            torch.get_num_threads(),
         )
         if groups > 1:
             grads[1:] = (part.unflatten(2, (-1, groups)).sum(3) for part in grads[1:])
-        return *(own.transpose(1, 2) for own in grads), None, None, None
+        return (
+            *(own.transpose(1, 2) for own in grads),
+            None if grad_sinks is None else grad_sinks.sum(0),
+            None,
+            None,
+            None,
+        )
 
 
 class _Turned(torch.autograd.Function):

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from spola.exchange import Exchange
 from spola.exchange.transports.communicator import communicator_of
@@ -27,7 +26,7 @@ from spola.parallel.plan.tensor_plan import TensorPlan
 from spola.parallel.recipe import Recipe
 from spola.parallel.step.gradients import Gradients
 from spola.parallel.weights import Source
-from spola.parallel.weights.cutting import apply_cut, replace_parameters
+from spola.parallel.weights.cutting import CutWeightsGuard, apply_cut, replace_parameters
 from spola.parallel.weights.given import copy_from_first_rank
 
 
@@ -70,7 +69,7 @@ def build(
     """
     model = load(source, recipe, mesh, tensor_plan)
     loaded = set(model.parameters())
-    with _CutWeightsGuard():
+    with CutWeightsGuard():
         prepare(model)
     added = [p for p in model.parameters() if p not in loaded and not isinstance(p, DTensor)]
     copy_from_first_rank(nn.ParameterList(added), mesh)
@@ -97,18 +96,6 @@ def build(
     if recipe.amp is not None:
         compute_in(model, getattr(torch, recipe.amp), mesh.device.type)
     return ParallelModel(model, recipe, mesh, planned.layers, gradients)
-
-
-class _CutWeightsGuard(TorchFunctionMode):
-    """torch takes `plain.data = dtensor`, but leaves a tensor without memory, whose next use is a segfault."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__ and isinstance(args[1], DTensor) and not isinstance(args[0], DTensor):  # type: ignore[attr-defined]
-            raise ValueError(
-                "prepare sets the .data of a plain tensor from a weight that is cut over the ranks, as PiSSA and OLoRA "
-                "do. Run such an initialiser on the whole model, and pass that to fleet.distributed_model."
-            )
-        return func(*args, **kwargs or {})
 
 
 def _share_random_state(mesh: Mesh) -> None:

@@ -1,13 +1,14 @@
-"""Attention and rotary embeddings, in the place of transformers' "sdpa" functions while one model runs.
+"""Attention and rotary embeddings, in the place of transformers' functions while one model runs.
 
-The model still believes that it uses sdpa. Its masks are `SpanMask`s, which act as the square ones on any code that
-looks into them, so a model that changes its mask simply keeps torch's kernel.
+The model still believes that it uses sdpa, or its eager function if it has sinks. Its masks are `SpanMask`s, which act
+as the square ones on any code that looks into them, so a model that changes its mask simply keeps its own kernel.
 """
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,32 +17,44 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from spola.compat.tensors import count_of_writes, make_wrapper, tree_map_only, without_torch_function
-from spola.kernels.attention import apply_rope, apply_rope_reference, are_spans, fits_rope, span_attention, span_mask
+from spola.kernels.attention import (
+    apply_rope,
+    apply_rope_reference,
+    are_spans,
+    fits_rope,
+    span_attention,
+    span_attention_reference,
+    span_mask,
+)
 from spola.kernels.native import autocast_type, is_native, prefers_torch
 from spola.models.wrapping import wrap_forward
 
-_FUNCTIONS, _ROPE = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"  # Globals of transformers' modelling files.
+# Globals of transformers' modelling files.
+_FUNCTIONS, _EAGER, _ROPE = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward", "apply_rotary_pos_emb"
 
 _Swap = tuple[MutableMapping[str, Any], str, Callable[..., Any]]
 """A table, a name in it, and the function that goes there. That function's first argument is the one it replaces."""
 
 
 class SpanMask(Tensor):
-    """bool [B, 1, L, L], held as each query's first key."""
+    """[B, 1, L, L], held as each query's first key. It is bool, or else what is added to the scores."""
 
     first_keys: Tensor
     __torch_function__ = without_torch_function
 
     @staticmethod
-    def __new__(cls: type["SpanMask"], first_keys: Tensor) -> "SpanMask":
+    def __new__(cls: type["SpanMask"], first_keys: Tensor, dtype: torch.dtype = torch.bool) -> "SpanMask":
         samples, length = first_keys.shape
-        mask: SpanMask = make_wrapper(cls, (samples, 1, length, length), dtype=torch.bool, device=first_keys.device)
+        mask: SpanMask = make_wrapper(cls, (samples, 1, length, length), dtype=dtype, device=first_keys.device)
         mask.first_keys = first_keys
         return mask
 
     @cached_property
     def dense(self) -> Tensor:
-        return span_mask(self.first_keys)
+        seen = span_mask(self.first_keys)
+        if self.dtype == torch.bool:
+            return seen
+        return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
 
     @property
     def is_unchanged(self) -> bool:
@@ -50,17 +63,20 @@ class SpanMask(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.detach.default and args[0].is_unchanged:  # As a checkpoint saves its inputs.
-            return SpanMask(args[0].first_keys)
+            return SpanMask(args[0].first_keys, args[0].dtype)
         args, kwargs = tree_map_only(SpanMask, lambda mask: mask.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
 def fuse_attention(model: nn.Module) -> None:
-    wrap_forward(model, _run, [(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", _make_mask)])
+    kinds = ("sdpa", "eager") if any(hasattr(module, "sinks") for module in model.modules()) else ("sdpa",)
+    wrap_forward(model, _run, [(ALL_MASK_ATTENTION_FUNCTIONS, kind, partial(_make_mask, kind)) for kind in kinds])
     for module in model.modules():
         forward = inspect.unwrap(type(module).forward)
         used, names = forward.__code__.co_names, forward.__globals__
-        swaps: list[_Swap] = [(names[_FUNCTIONS], "sdpa", _attend)] if _FUNCTIONS in used else []
+        swaps: list[_Swap] = [(names[_FUNCTIONS], "sdpa", _attend_as_sdpa)] if _FUNCTIONS in used else []
+        if _EAGER in used and hasattr(module, "sinks") and _attends_with_sinks(names[_EAGER]):
+            swaps.append((names, _EAGER, _attend))
         if _ROPE in used and _ROPE in names and (forms := _rope_forms(names[_ROPE])):
             swaps.append((names, _ROPE, partial(_turn, forms)))
         if swaps:
@@ -84,11 +100,12 @@ def _swapped(table: MutableMapping[str, Any], name: str, function: Callable[...,
         table[name] = own
 
 
-def _make_mask(own: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
+def _make_mask(kind: str, own: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
     """Finds each query's first key by bisection, if the mask is one of transformers' own over a single pass."""
     length, sees = call["q_length"], call["mask_function"]
     is_plain = call.get("attention_mask") is None and not call.get("use_vmap") and str(call.get("device")) == "cpu"
-    is_causal = call.get("allow_is_causal_skip", True) and length < (call.get("local_size") or length + 1)
+    may_skip = kind == "sdpa" and call.get("allow_is_causal_skip", True)
+    is_causal = may_skip and length < (call.get("local_size") or length + 1)
     if not is_plain or is_causal or length != call["kv_length"] or call.get("q_offset") or call.get("kv_offset"):
         return own(**call)
     samples, queries = torch.arange(call["batch_size"])[:, None], torch.arange(length)[None]
@@ -104,7 +121,22 @@ def _make_mask(own: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
     for query in (queries[:, length // 2, None], queries[:, -1, None]):
         if (sees(samples, head, query, queries) != ((queries >= high[:, query[0]]) & (queries <= query))).any():
             return own(**call)
-    return SpanMask(high)
+    return SpanMask(high, torch.bool if kind == "sdpa" else call.get("dtype", torch.float32))
+
+
+def _attends_with_sinks(own: Callable[..., Any]) -> bool:
+    generator, first_keys = torch.Generator().manual_seed(0), torch.tensor([[0, 0, 0, 1, 4]])
+    query, key, value = (torch.randn(1, heads, 5, 8, generator=generator) for heads in (4, 2, 2))
+    module = SimpleNamespace(num_key_value_groups=2, training=False, sinks=torch.randn(4, generator=generator))
+    with contextlib.suppress(Exception):  # It needs more of its module, or gives other results.
+        found = own(module, query, key, value, SpanMask(first_keys, torch.float32).dense, scaling=0.3)[0]
+        expected = span_attention_reference(query, key, value, first_keys, 0.3, module.sinks)
+        return bool(torch.allclose(found.transpose(1, 2), expected, 1e-4, 1e-5))
+    return False
+
+
+def _attend_as_sdpa(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return _attend(own, *args, **options) if own is sdpa_attention_forward else own(*args, **options)
 
 
 def _attend(
@@ -112,19 +144,20 @@ def _attend(
 ) -> Any:
     mask = args[0] if args else options.get("attention_mask")
     (samples, _, length, width), dtype, first_keys = query.shape, autocast_type(query), None
+    sinks = None if own is sdpa_attention_forward else getattr(module, "sinks", None)
     if isinstance(mask, SpanMask):
         first_keys = mask.first_keys if mask.is_unchanged and mask.first_keys.shape == (samples, length) else None
-    elif mask is None and length > 1 and not prefers_torch(dtype):
+    elif mask is None and own is sdpa_attention_forward and length > 1 and not prefers_torch(dtype):
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
         first_keys = torch.zeros(samples, length, dtype=torch.int64) if is_causal else None
     has_more = (
         len(args) > 1 or options.get("dropout") or any(options.get(n) is not None for n in ("position_bias", "softcap"))
     )
     fits = key.shape[::2] == (samples, length) and is_native(query, key, value) and query.numel()
-    if first_keys is None or has_more or not fits or own is not sdpa_attention_forward:
+    if first_keys is None or has_more or not fits:
         return own(module, query, key, value, *args, **options)
     scale = width**-0.5 if options.get("scaling") is None else options["scaling"]
-    return span_attention(query, key, value, first_keys, scale, dtype).transpose(1, 2), None
+    return span_attention(query, key, value, first_keys, scale, dtype, sinks).transpose(1, 2), None
 
 
 def _rope_forms(own: Callable[..., Any]) -> set[bool]:

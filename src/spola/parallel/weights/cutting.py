@@ -1,11 +1,13 @@
 """Keeps of a parameter what its cut gives this rank."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.overrides import TorchFunctionMode
 
 from spola.compat.dtensor import as_part_of, values
 from spola.parallel.mesh import Mesh
@@ -57,3 +59,15 @@ def replace_parameters(model: nn.Module, change: Callable[[str, nn.Parameter], T
         setattr(first, leaf, change(name, getattr(first, leaf)))
         for _, module, other in others:
             setattr(module, other, getattr(first, leaf))
+
+
+class CutWeightsGuard(TorchFunctionMode):
+    """torch takes `plain.data = dtensor`, but leaves a tensor without memory, whose next use is a segfault."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__ and isinstance(args[1], DTensor) and not isinstance(args[0], DTensor):  # type: ignore[attr-defined]
+            raise ValueError(
+                "prepare sets the .data of a plain tensor from a weight that is cut over the ranks, as PiSSA and OLoRA "
+                "do. Run such an initialiser on the whole model, and pass that to fleet.distributed_model."
+            )
+        return func(*args, **kwargs or {})
