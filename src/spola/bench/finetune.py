@@ -14,7 +14,8 @@ from spola.bench.runner import Results
 from spola.bench.training import ENGLISH, SPOLA, TYPES, SetUp, machine, peer_types, race, records_of
 from spola.data.batch import IGNORED, Batch
 from spola.models.expert_layer import expert_layer
-from spola.models.pretrained.files import meta_model, read_config, read_tokenizer
+from spola.models.pretrained.files import read_config, read_tokenizer
+from spola.models.pretrained.language_model import meta_model
 from spola.train.model.build import weights_to_adapt
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer

@@ -22,7 +22,7 @@ from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import ModelFiles, find_source
 from spola.launch import choose_devices
 from spola.models.expert_layer import expert_layer
-from spola.models.pretrained.files import meta_model
+from spola.models.pretrained.language_model import meta_model
 
 _WARM_UP_TOKENS = 48  # Enough to reach nearly every expert, whose pages are read on first use.
 _READ_BYTES = 1 << 29  # What each rank reads to measure the bandwidth: far more than a cache holds.

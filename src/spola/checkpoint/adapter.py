@@ -3,12 +3,15 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from spola.checkpoint.base_model import name_base
+from spola.checkpoint.model_files import CONFIG
+from spola.checkpoint.origin import ORIGIN, Origin
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
 from spola.models.lora.adapters import Described, by_expert
@@ -102,21 +105,85 @@ class Adapters:
             first.setdefault(keys[TOKEN_ROWS], name)
         return {name.removesuffix(".weight"): self.tokens[name] for name in first.values()}
 
-    def for_peft(self, dtype: torch.dtype | None, *, meta: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    def for_peft(
+        self, renamed: Callable[[str], str], dtype: torch.dtype | None, *, meta: bool
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         # PEFT wraps an experts module once for each of its weights, the first innermost.
         owners = [one["weight"].rpartition(".")[0] for one in self.adapted]
         for place, (owner, one) in enumerate(zip(owners, self.adapted, strict=True)):
             a, b = self._factors(one, dtype, meta)
-            prefix = _PEFT_MODEL + owner + ".base_layer" * owners[place + 1 : place + 3].count(owner)
+            prefix = _PEFT_MODEL + renamed(owner) + ".base_layer" * owners[place + 1 : place + 3].count(owner)
             yield f"{prefix}.lora_A.weight", a.flatten(0, -2)  # For experts, these undo `by_expert`.
             yield f"{prefix}.lora_B.weight", b.permute(1, 2, 0).flatten(1) if b.ndim == 3 else b
         for layer, keys in self.token_layers().items():
             rows = self._reader.read_or_meta(keys[TOKEN_ROWS], meta).to(dtype)
-            yield f"{_PEFT_MODEL}{layer}.token_adapter.trainable_tokens_delta", rows
+            yield f"{_PEFT_MODEL}{renamed(layer)}.token_adapter.trainable_tokens_delta", rows
 
     def _factors(self, one: Described, dtype: torch.dtype | None, meta: bool) -> Iterator[torch.Tensor]:
         for name in (one["A"], one["B"]):
             yield self._reader.read_or_meta(self._saved[name]["$tensor"], meta).to(dtype)
+
+
+class AdapterExport:
+    """Making one raises for whatever would stop the writing."""
+
+    def __init__(self, reader: Reader, dtype: torch.dtype | None = None, base: str | None = None) -> None:
+        from spola.models.pretrained.language_model import with_prefix
+
+        adapters, prefixes = Adapters(reader), _saved_prefixes(reader, base)
+        renamed = partial(with_prefix, prefixes=prefixes)
+        adapters.require_exportable()
+        targets = {
+            renamed(one["weight"]).removesuffix("" if one["is_parameter"] else ".weight"): one
+            for one in adapters.adapted
+        }
+        if not targets:
+            raise ValueError(f"{reader.folder} holds no LoRA adapter of the plain kind. Export its whole model.")
+        lost = [f"trains {name} too" for name in adapters.others]
+        lost += [f"has frozen weights that are no longer the base's ({cause})" for cause in adapters.changed]
+        if lost or len(targets) < len(adapters.adapted):
+            more = lost[0] if lost else "has several adapters on one weight"
+            raise ValueError(f"{reader.folder} {more}, which one adapter cannot hold. Export its whole model.")
+        r, alpha = adapters.adapted[0]["r"], adapters.adapted[0]["alpha"]
+        entry = reader.manifest.get("base", {})
+        model, revision = name_base(entry, base) if entry or base else (None, None)
+        config: dict[str, Any] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": model,
+            "revision": revision,
+            "r": r,
+            "lora_alpha": alpha,
+            "rank_pattern": {re.escape(name): one["r"] for name, one in targets.items() if one["r"] != r},
+            "alpha_pattern": {re.escape(name): one["alpha"] for name, one in targets.items() if one["alpha"] != alpha},
+            "target_modules": [name for name, one in targets.items() if not one["is_parameter"]],
+            "target_parameters": [name for name, one in targets.items() if one["is_parameter"]],
+        }
+        if layers := adapters.token_layers():
+            ids = {renamed(layer): reader.read(keys[TOKEN_IDS]).tolist() for layer, keys in layers.items()}
+            config["trainable_token_indices"] = ids
+        self._files = {name: data for name, data in reader.files().items() if name not in (CONFIG, ORIGIN)}
+        self._files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
+        self._tensors = partial(adapters.for_peft, renamed, dtype)
+        self._outlines = dict(self._tensors(meta=True))
+
+    def write(self, folder: Folder) -> list[str]:
+        folder.remove(ADAPTER_CONFIG)
+        write_tensors(folder, ADAPTER_WEIGHTS, self._outlines, self._tensors(meta=False))
+        for name, data in self._files.items():
+            folder.write(name, data)
+        return [ADAPTER_WEIGHTS, *self._files]
+
+
+def _saved_prefixes(reader: Reader, base: str | None) -> dict[str, str]:
+    """An adapter is to fit the class that its base's config names, which may hold the trained one."""
+    from spola.checkpoint.export_config import parse, skeleton
+    from spola.models.pretrained.language_model import saved_prefixes
+
+    origin, config = Origin.of(reader, base), json.loads(reader.files().get(CONFIG, "{}"))
+    if origin is None or config.get("model_type") in (None, origin.config.get("model_type")):
+        return {}
+    return saved_prefixes(skeleton(config), parse(origin.config))
 
 
 def export_adapter(
@@ -127,41 +194,6 @@ def export_adapter(
     One process calls, with no collective. `base` is the folder or Hub id that the adapter is to name as its model, in
     place of the one that the run started from. adapter_config.json comes last, so a folder that has one is complete.
     """
-    reader, folder = Reader(Folder(checkpoint)), Folder(out)
+    reader = Reader(Folder(checkpoint))
     reader.check_files()
-    adapters = Adapters(reader)
-    adapters.require_exportable()
-    targets = {one["weight"].removesuffix("" if one["is_parameter"] else ".weight"): one for one in adapters.adapted}
-    if not targets:
-        raise ValueError(f"{checkpoint} holds no LoRA adapter of the plain kind. Export its whole model.")
-    lost = [f"trains {name} too" for name in adapters.others]
-    lost += [f"has frozen weights that are no longer the base's ({cause})" for cause in adapters.changed]
-    if lost or len(targets) < len(adapters.adapted):
-        more = lost[0] if lost else "has several adapters on one weight"
-        raise ValueError(f"{checkpoint} {more}, which one adapter cannot hold. Export its whole model.")
-    r, alpha = adapters.adapted[0]["r"], adapters.adapted[0]["alpha"]
-    entry = reader.manifest.get("base", {})
-    model, revision = name_base(entry, base) if entry or base else (None, None)
-    config: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model,
-        "revision": revision,
-        "r": r,
-        "lora_alpha": alpha,
-        "rank_pattern": {re.escape(name): one["r"] for name, one in targets.items() if one["r"] != r},
-        "alpha_pattern": {re.escape(name): one["alpha"] for name, one in targets.items() if one["alpha"] != alpha},
-        "target_modules": [name for name, one in targets.items() if not one["is_parameter"]],
-        "target_parameters": [name for name, one in targets.items() if one["is_parameter"]],
-    }
-    if layers := adapters.token_layers():
-        ids = {layer: reader.read(keys[TOKEN_IDS]).tolist() for layer, keys in layers.items()}
-        config["trainable_token_indices"] = ids
-    files = {name: data for name, data in reader.files().items() if name != "config.json"}
-    files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
-    folder.remove(ADAPTER_CONFIG)
-    shapes = dict(adapters.for_peft(dtype, meta=True))
-    write_tensors(folder, ADAPTER_WEIGHTS, shapes, adapters.for_peft(dtype, meta=False))
-    for name, data in files.items():
-        folder.write(name, data)
-    return [ADAPTER_WEIGHTS, *files]
+    return AdapterExport(reader, dtype, base).write(Folder(out))

@@ -32,6 +32,18 @@ def locate(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).exists() else name
 
 
+def describe_base(base: str) -> dict[str, Any]:
+    """Its entry in a checkpoint. That of a Hub model has the commit that its weights came from."""
+    from spola.models.pretrained.files import weights_fingerprint  # Here, as these import transformers.
+    from spola.models.pretrained.hub import split_revision, weight_files
+
+    repository, _ = split_revision(base)
+    entry = {"name": locate(repository), "weights": weights_fingerprint(base)}
+    if not Path(repository).exists():
+        entry["revision"] = Path(weight_files(base)[0]).parent.name  # The Hub's cache has snapshots/COMMIT/FILE.
+    return entry
+
+
 def name_base(entry: Mapping[str, Any], name: str | None = None) -> tuple[str, str | None]:
     """The folder or repository of the base that `entry` describes, and its revision. It may have moved to `name`.
 
@@ -78,16 +90,10 @@ class FrozenWeights:
     """Compares a rank's part of each frozen parameter with the base's files: once, and again if its stamp changes."""
 
     def __init__(self, base: str, team: Team) -> None:
-        from spola.models.pretrained.files import weights_fingerprint  # Here, as these import transformers.
-        from spola.models.pretrained.hub import split_revision, weight_files
+        from spola.models.pretrained.hub import weight_files
 
-        repository, _ = split_revision(base)
-        self.entry: dict[str, Any] = {"name": locate(repository), "weights": weights_fingerprint(base)}
-        """For the manifest. That of a Hub model has the commit that its weights came from."""
+        self.entry = describe_base(base) | {"compared": True}
         self._files, self._team, self._parts = weight_files(base), team, LocalParts(team.global_rank)
-        if not Path(repository).exists():
-            self.entry["revision"] = Path(self._files[0]).parent.name  # The Hub's cache has snapshots/COMMIT/FILE.
-        self.entry["compared"] = True
         self._verdicts: dict[str, _Verdict] = {}
 
     def compare(self, model: nn.Module, optimizers: Optimizers) -> tuple[set[str], set[str]]:
@@ -140,7 +146,7 @@ class FrozenWeights:
 
     def _equals(self, base: "_Base", name: str, parameter: Tensor) -> bool | None:
         part = local(parameter)
-        with suppress(OSError, SafetensorError):  # The base may have gone since the run began.
+        with suppress(OSError, ValueError, SafetensorError):  # The base may have gone since the run began.
             if base.holds(parameter):
                 return all(
                     torch.equal(part[block.local_slices], saved.to(part))
@@ -173,13 +179,13 @@ class _Base:
     def _open(self) -> "SavedWeights":
         from transformers import PreTrainedModel
 
-        from spola.models.pretrained.saved_weights import SavedWeights
+        from spola.models.pretrained.saved_weights import SavedTensors, SavedWeights
 
         if self._saved is None:
             inner = next((module for module in self._model.modules() if isinstance(module, PreTrainedModel)), None)
             named = NamedModel(self._model if inner is None else inner).values
             plain = {_PEFT_WRAPPERS.sub("", name): value for name, value in named.items()}
-            self._saved = SavedWeights(self._files, inner, plain)
+            self._saved = SavedWeights(SavedTensors(self._files), inner, plain)
             for name, value in plain.items():
                 self._names[id(value)].append(name)
         return self._saved

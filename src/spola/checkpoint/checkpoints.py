@@ -14,10 +14,13 @@ from torch import nn
 from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.load import load
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, read_manifest
+from spola.checkpoint.model_files import model_files
+from spola.checkpoint.origin import Origin
+from spola.checkpoint.rehearsal import rehearse_export
 from spola.checkpoint.save import Save, finish_save
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
-from spola.checkpoint.write_plan import model_files, plan_writes
+from spola.checkpoint.write_plan import plan_writes
 from spola.group.team import team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
 from spola.storage.folder import FAILURES
@@ -82,7 +85,9 @@ class Checkpoints:
     the save in flight, unless an exception leaves it. Models and states are as for `save_checkpoint`.
 
     `base` is the folder or Hub id of a transformers model from which the frozen parameters came. Those that still have
-    its values are then left out of the checkpoints, and an export reads them there.
+    its values are then left out of the checkpoints, and an export reads them there. `origin` is the model that the
+    run began from, by default `base`: an export gets its config, keys and files, and the tensors that were not loaded.
+    With `from_scratch`, only its config was used.
 
     Example:
         from spola.checkpoint import Checkpoints
@@ -109,6 +114,8 @@ class Checkpoints:
         milestones: Container[int] = (),
         tokenizer: "PreTrainedTokenizerBase | None" = None,
         base: str | None = None,
+        origin: str | None = None,
+        from_scratch: bool = False,
         notify: Callable[[str], object] | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
@@ -118,6 +125,7 @@ class Checkpoints:
         self._keep, self._milestones, self._tokenizer = keep, milestones, tokenizer
         self._notify = notify or say
         self._frozen = None if base is None else FrozenWeights(base, self._team)
+        self._origin, self._from_scratch = origin or base, from_scratch
         self._snapshot = Snapshot()
         self._files: dict[str, bytes] | None = None
         self._saving: Save | None = None
@@ -216,6 +224,13 @@ class Checkpoints:
         if UNFINISHED in (folder := self._folder / _name(step)).names():
             finish_save(folder, read_manifest(folder)["files"], partial(self._prune, step))
 
+    def rehearse_export(self, model: nn.Module) -> None:
+        """Raises ValueError now if this model's checkpoints could not be exported. It writes nothing."""
+        part = plan_writes(self._team, None, model, None, None, partial(self._model_files, model), self._frozen)
+        with self._team.together(FAILURES):
+            if self._team.rank == 0:
+                rehearse_export(part.contents)
+
     def reserve(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         """Gets the snapshot's memory ready in the background, so that the first save is as quick as later ones.
 
@@ -259,7 +274,8 @@ class Checkpoints:
 
     def _model_files(self, model: nn.Module) -> dict[str, bytes]:
         if self._files is None:
-            self._files = model_files(model, self._tokenizer)
+            origin = Origin.read(self._origin, with_weights=not self._from_scratch) if self._origin else None
+            self._files = model_files(model, self._tokenizer, origin, self._origin or "")
         return self._files
 
     def poll(self) -> bool:

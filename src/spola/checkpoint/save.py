@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import nn
 
 from spola.checkpoint.manifest import MANIFEST, UNFINISHED, merge, read_manifest, write_manifest
+from spola.checkpoint.model_files import model_files
 from spola.checkpoint.snapshot import Snapshot
 from spola.checkpoint.state_names import Optimizers
 from spola.checkpoint.tensorfile import DTYPE_NAMES, write_tensors
-from spola.checkpoint.write_plan import WritePlan, model_files, plan_writes
+from spola.checkpoint.write_plan import WritePlan, plan_writes
 from spola.group.team import Team, team_of
 from spola.storage import CheckpointError, DamageError, Folder, PathLike
 from spola.storage.folder import FAILURES

@@ -1,13 +1,10 @@
 """What one rank has to save, and which blocks of it are this rank's to write."""
 
-import json
 import math
 import secrets
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,41 +14,18 @@ from torch.distributed.tensor import DTensor
 from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.local_blocks import LocalPart, LocalParts, local
 from spola.checkpoint.manifest import SPREAD, UNFINISHED, encode
-from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed, unwrap
+from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed
 from spola.checkpoint.tensorfile import DTYPE_NAMES, checksum
 from spola.group.team import Team
 from spola.models.lora.adapters import describe_adapters, rewriting_initialisers
 from spola.resharding import Block
 from spola.storage.folder import FAILURES, Folder
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 # These say how a step is computed on this machine, not what it computes, so they are the loading run's to choose.
 _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
 Outline = dict[str, tuple[str, tuple[int, ...], int]]  # Each tensor's type, shape and layout number.
-
-
-def model_files(model: nn.Module, tokenizer: "PreTrainedTokenizerBase | None") -> dict[str, bytes]:
-    """What transformers keeps beside a model's weights."""
-    files = {}
-    module: Any = unwrap(model)
-    module = module.get_base_model() if hasattr(module, "get_base_model") else module  # Inside a PeftModel.
-    kinds = [kind for kind in type(module).__mro__ if kind.__module__.startswith("transformers")]
-    if kinds and hasattr(module, "save_pretrained"):
-        config = json.loads(module.config.to_json_string()) | {"architectures": [kinds[0].__name__]}
-        config.pop("distributed_config", None)
-        files["config.json"] = json.dumps(config, indent=2).encode()
-        if generation := getattr(module, "generation_config", None):
-            files["generation_config.json"] = generation.to_json_string().encode()
-    if tokenizer is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
-            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-            files |= {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-    return files
 
 
 class Contents:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,10 +24,18 @@ def find_weight_files(repository: str, revision: str | None) -> list[str]:
     return _get_resolved_checkpoint_files(repository, None, None, True, None, False, download_kwargs=options)[0] or []
 
 
-def load_weights(model: Any, name: str, files: list[str], device: torch.device, dtype: torch.dtype) -> None:
+def unexpected_among(model: Any, keys: set[str]) -> set[str]:
+    """Of keys that the model does not load, those that its class does not know to pass over."""
+    model._adjust_missing_and_unexpected_keys(report := SimpleNamespace(missing_keys=set(), unexpected_keys=keys))
+    return set(report.unexpected_keys)
+
+
+def load_weights(
+    model: Any, name: str, files: list[str], device: torch.device, dtype: torch.dtype, strays: set[str]
+) -> None:
     """Fills a model on the meta device. The loader renames and fuses tensors, and reads only a DTensor's local part.
 
-    A key that is missing, left over or of another shape is an error.
+    A key that is missing or of another shape is an error, and so are the `strays`. Other keys are passed over.
     """
     plan, mapping = model._get_dtype_plan(dtype), get_model_conversion_mapping(model)
     options = LoadStateDictConfig(name, device_map={"": device}, dtype=dtype, dtype_plan=plan, weight_mapping=mapping)  # type: ignore[arg-type]
@@ -47,6 +56,7 @@ def load_weights(model: Any, name: str, files: list[str], device: torch.device, 
             report.conversion_errors.pop(key, None)
     model.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
     model._adjust_missing_and_unexpected_keys(report)
+    report.unexpected_keys = strays
     faults = {
         "have another shape": {key for key, _, _ in report.mismatched_keys},
         "are missing or incomplete": report.missing_keys,

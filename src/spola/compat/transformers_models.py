@@ -21,6 +21,14 @@ def block_class_names(module: Any) -> Sequence[str]:
     return getattr(module, "_no_split_modules", None) or ()
 
 
+def router_classes(model: Any) -> tuple[type, ...]:
+    """Those of the modules whose results `output_router_logits` gives."""
+    entries = [(getattr(module, "_can_record_outputs", None) or {}).get("router_logits") for module in model.modules()]
+    recorders = [one for entry in entries for one in (entry if isinstance(entry, list) else [entry])]
+    kinds = (getattr(recorder, "target_class", recorder) for recorder in recorders)
+    return tuple({kind for kind in kinds if isinstance(kind, type)})
+
+
 def float32_patterns(model: Any) -> Sequence[str]:
     """Parts of the names of the tensors that stay in float32 in any type."""
     return getattr(model, "_keep_in_fp32_modules_strict", None) or ()

@@ -12,6 +12,7 @@ from spola.generate.source import ModelFiles
 from spola.generate.tensor_parallel import split_linears
 from spola.models.expert_layer import expert_layer, expert_layers
 from spola.models.pretrained.files import read_generation_config
+from spola.models.pretrained.language_model import saved_prefixes
 from spola.parallel import build
 from spola.parallel.mesh import mesh_of
 from spola.parallel.recipe import Recipe
@@ -27,7 +28,7 @@ def load(source: ModelFiles, dtype: str = "auto", device: str = "cpu") -> PreTra
     if source.adapter:
         from spola.models.lora.peft_files import merge_adapter  # PEFT is slow to import.
 
-        merge_adapter(model, source.adapter)
+        merge_adapter(model, source.adapter, saved_prefixes(model, source.config))
         # The adapter may have learnt to stop at other tokens.
         model.generation_config = read_generation_config(source.adapter) or model.generation_config
     model.eval().requires_grad_(False)

@@ -52,8 +52,8 @@ class ExpertLayer:
         """Its last axis spreads the experts, and any other has replicas of them. None in a world of one."""
         self.tensor_group: dist.ProcessGroup | None = None
         """Ranks that hold the same tokens. Each sends only a share of them, so every token is computed once."""
-        self.on_routing: Callable[[Tensor], Tensor] | None = None
-        """Sees each call's expert ids [T, K], and gives those to send: -1 keeps a token from the experts."""
+        self.on_routing: Callable[[Tensor, Tensor], Tensor] | None = None
+        """Sees each call's expert ids and weights [T, K], and gives the ids to send: -1 keeps a token from the experts."""
         self.replay: RoutingReplay | None = None
 
     def connect(self, exchange: Exchange, mesh: DeviceMesh | None, tensor_group: dist.ProcessGroup | None) -> None:
@@ -83,7 +83,7 @@ class ExpertLayer:
         """`hidden_states` and the result are [T, H]; the others are [T, K]."""
         if self.replay is not None:
             self.replay.stop()
-        ids = top_k_index if self.on_routing is None else self.on_routing(top_k_index)
+        ids = top_k_index if self.on_routing is None else self.on_routing(top_k_index, top_k_weights)
         if (exchange := self.exchange) is None:
             return type(self.module).forward(self.module, hidden_states, top_k_index, top_k_weights)
         x = hidden_states.to(autocast_type(hidden_states))

@@ -87,7 +87,7 @@ def build(
     if exchange := next((layer.exchange for layer in planned.layers.values()), None):
         communicator_of(exchange.team).share_cores()
     if mesh.dense is not None and mesh.degrees.tensor > 1:
-        install_styles(model, planned.styles, mesh.dense["tensor"])
+        install_styles(model, planned, mesh.dense["tensor"])
         _share_random_state(mesh)
     for module in planned.recomputed:
         recompute(module)

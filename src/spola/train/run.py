@@ -23,10 +23,11 @@ from spola.train.logs.exchange_log import ExchangeLog
 from spola.train.logs.progress import introduce, show_progress
 from spola.train.logs.sinks import Log, open_log
 from spola.train.model.build import Blueprint, build_mesh, model_config
-from spola.train.model.vocabulary import name_special_tokens, tokens_to_add
+from spola.train.model.vocabulary import name_special_tokens, stored_state, tokens_to_add
 from spola.train.output import Output
 from spola.train.settings import DEMO_STEPS, PATHS, Settings
-from spola.train.step.evaluate import evaluate, require_examples_apart, write_sample
+from spola.train.step.evaluate import evaluate, write_sample
+from spola.train.step.probes import packing_leak, require_causal
 from spola.train.step.trainer import Trainer
 from spola.train.watchdog import Watchdog
 
@@ -57,6 +58,12 @@ def train(settings: Settings, recipe: Recipe) -> Outcome:
         return _Run(settings, recipe, stack, watchdog).execute()
 
 
+def _is_packed(data: Mixture | None) -> bool:
+    return any(
+        isinstance(corpus, Examples) and corpus.num_examples > len(corpus) for corpus in (data.corpora if data else ())
+    )
+
+
 class _Run:
     def __init__(self, settings: Settings, recipe: Recipe, stack: contextlib.ExitStack, watchdog: Watchdog) -> None:
         config = model_config(settings.model)
@@ -80,12 +87,16 @@ class _Run:
             milestones=settings.milestones,
             tokenizer=inputs.tokenizer,
             base=settings.model if settings.lora else None,
+            origin=settings.model,
+            from_scratch=settings.from_scratch,
         )
         self.added_tokens = tokens_to_add(settings, inputs, self.checkpoints)
         model = Blueprint(settings, config, self.added_tokens).build(recipe, mesh)
         name_special_tokens(model.module, settings, inputs.tokenizer, inputs.stop_ids)
         self.trainer = Trainer(model, settings)
-        self.stream, self.exchange_log = Stream(inputs.data, settings, mesh), ExchangeLog(self.trainer)
+        require_causal(self.trainer)
+        self._settle_packing()
+        self.stream, self.exchange_log = Stream(self.inputs.data, settings, mesh), ExchangeLog(self.trainer)
         self.step, self.loss, self.stop_signal = 0, float("nan"), 0
         self.eval_loss: float | None = None
         self.log: Log | None = None  # Rank 0 has it.
@@ -100,7 +111,7 @@ class _Run:
                 self._say(
                     f"The tokenizer has {len(self.added_tokens):,} tokens that are new to the model, whose rows train."
                 )
-            self._check_packing(self.inputs.data, self.inputs.held_out)
+            self.checkpoints.rehearse_export(self.trainer.model)
             if self.rank == 0:
                 self.log = self.stack.enter_context(open_log(settings, self.output, self.step))
             with self.checkpoints:
@@ -108,7 +119,6 @@ class _Run:
         elif self.step == 0:
             raise ValueError("--skip-positions leaves no sample to train on. Skip fewer, or give more --epochs.")
         elif self.step >= steps and self.inputs.held_out:  # It may be other data than the run has seen.
-            self._check_packing(self.inputs.held_out)
             self._evaluate(self.inputs.held_out)
         finished = self.step >= steps
         sample = write_sample(self.trainer, self.inputs.tokenizer) if finished and not self.stop_signal else None
@@ -156,10 +166,17 @@ class _Run:
         inputs = self.inputs
         refuse_changes(state, inputs.identity, inputs.pinned, self.output.name, new_data=self.settings.new_data)
 
-    def _check_packing(self, *mixtures: Mixture | None) -> None:
-        corpora = [corpus for mixture in mixtures if mixture for corpus in mixture.corpora]
-        if any(isinstance(corpus, Examples) and corpus.num_examples > len(corpus) for corpus in corpora):
-            require_examples_apart(self.trainer)
+    def _settle_packing(self) -> None:
+        """Reads the data again without packing, if the model would let its examples see each other."""
+        inputs, settings = self.inputs, self.settings
+        if not (_is_packed(inputs.data) or _is_packed(inputs.held_out)) or not (leak := packing_leak(self.trainer)):
+            return
+        began_packed = (stored_state(self.checkpoints) or {}).get("identity", {}).get("--pack")
+        if began_packed and _is_packed(inputs.data) and not settings.new_data:
+            self._say(f"{leak}. The run began with packing and keeps it, unless you add --no-pack --new-data.")
+        else:
+            self._say(f"{leak}, so packing is off: each sample is one example.")
+            self.inputs = read_inputs(dataclasses.replace(settings, pack=False), inputs.config)
 
     def _length(self) -> tuple[int, int | None]:
         """The run's last step, and its epochs if they are what ends it."""

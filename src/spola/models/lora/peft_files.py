@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from peft import PeftConfig, PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -16,6 +18,7 @@ from spola.compat.dtensor import local
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import read_fields
 from spola.models.pretrained.hub import find_file
+from spola.models.pretrained.language_model import with_prefix
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "arrow_config")
@@ -38,15 +41,36 @@ def read_adapter(adapter: str) -> PeftConfig:
             raise ValueError(f"The {_CONFIG} of {adapter} has a wrong value: {error}") from error
 
 
-def merge_adapter(model: PreTrainedModel, adapter: str) -> None:
-    """In place. Each rank works out the change of its own experts only."""
+def _renamed(adapter: str, prefixes: Mapping[str, str], folder: Path) -> str:
+    """Writes a copy of the adapter whose names begin as in `prefixes` where they began as in its values."""
+    back = {theirs: ours for ours, theirs in prefixes.items()}
+    fields = read_fields(adapter, _CONFIG) or {}
+    for name in ("target_modules", "target_parameters", "trainable_token_indices", "rank_pattern", "alpha_pattern"):
+        if isinstance(value := fields.get(name), dict):
+            fields[name] = {with_prefix(key.replace("\\.", "."), back): own for key, own in value.items()}
+        elif isinstance(value, list):
+            fields[name] = [with_prefix(key, back) if isinstance(key, str) else key for key in value]
+    (folder / _CONFIG).write_text(json.dumps(fields))
+    tensors = load_file(str(find_file(adapter, _WEIGHTS)))
+    back = {f"base_model.model.{theirs}": f"base_model.model.{ours}" for theirs, ours in back.items()}
+    save_file({with_prefix(key, back): tensor for key, tensor in tensors.items()}, folder / _WEIGHTS)
+    return str(folder)
+
+
+def merge_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> None:
+    """In place. Each rank works out the change of its own experts only.
+
+    The adapter may be for a multimodal class that holds the model, under the `saved_prefixes`.
+    """
     head: Any = model.get_output_embeddings()
     embedding: Any = model.get_input_embeddings()
-    config, folder = read_adapter(adapter), Path(str(find_file(adapter, _WEIGHTS))).parent
     try:
-        wrapped: Any = PeftModel.from_pretrained(
-            model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
-        )
+        with tempfile.TemporaryDirectory() as scratch:
+            own = _renamed(adapter, prefixes, Path(scratch)) if prefixes else adapter
+            config, folder = read_adapter(own), Path(str(find_file(own, _WEIGHTS))).parent
+            wrapped: Any = PeftModel.from_pretrained(
+                model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
+            )
     except (RuntimeError, TypeError, SafetensorError) as error:
         raise ValueError(f"The adapter {adapter} is damaged or does not fit its model: {error!s:.400}") from error
     adapted = model.get_output_embeddings() is not head or model.get_input_embeddings() is not embedding

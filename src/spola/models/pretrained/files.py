@@ -1,6 +1,5 @@
 """Reads what lies beside a model's weights, in a folder or on the Hub. No code from there is run."""
 
-import copy
 import hashlib
 import json
 from pathlib import Path
@@ -11,17 +10,15 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
     TokenizersBackend,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from spola.models.pretrained.hub import find_file, resolve, weight_files
+from spola.models.pretrained.language_model import has_language_model
 
 LARGEST_BYTE_VOCABULARY = 512
 """A model this small that has no tokenizer is taken to read bytes."""
@@ -41,7 +38,7 @@ def read_config(name: str, label: str) -> PreTrainedConfig:
         hidden = isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError)
         cause = f" {error.__context__}. transformers takes only JSON in UTF-8, with no byte-order mark." * hidden
         raise ValueError(f"{label} {name} cannot be read: {error}{cause}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not has_language_model(config):
         raise ValueError(f"{label} {name} is a {config.model_type}, but Spola needs a causal language model.")
     return config
 
@@ -94,13 +91,6 @@ def weights_fingerprint(name: str) -> str:
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged ({error}). Fetch or save the model again.") from error
     return hashlib.sha256(b"".join(starts[key] for key in sorted(starts))).hexdigest()[:16]
-
-
-def meta_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """The whole model, without values."""
-    with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
-    return model
 
 
 def read_tokenizer_file(path: str, original: PreTrainedTokenizerBase | None = None) -> PreTrainedTokenizerBase:

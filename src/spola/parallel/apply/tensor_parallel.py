@@ -1,6 +1,6 @@
 """The forward passes of tensor-parallel layers. Each runs the layer's own forward on this rank's part of its weight."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -13,18 +13,27 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from spola.compat.dtensor import as_part_of, local
 from spola.compat.tensors import swapped_parameters, tree_leaves
+from spola.models.wrapping import wrap_forward
+from spola.parallel.apply.partial_gradients import PartialGradients, mark_summed, mark_whole
+from spola.parallel.plan import ModelPlan
 from spola.parallel.plan.tensor_plan import STYLES, Style
 
 _Forward = Callable[[Tensor], Tensor]
 
 
-def install_styles(model: nn.Module, styles: Mapping[str, str], peers: DeviceMesh) -> None:
-    """Gives the layers in `styles` their forward passes. `peers` is this rank's row of tensor peers."""
-    for name, style in styles.items():
-        layer, how = model.get_submodule(name), STYLES[style]
+def install_styles(model: nn.Module, plan: ModelPlan, peers: DeviceMesh) -> None:
+    """Gives the layers that have a style their forward passes. `peers` is this rank's row of tensor peers."""
+    known = [parameter for name, parameter in model.named_parameters() if plan.cuts[name].partial]
+    gradients = PartialGradients(known, partial(_summed, group=peers.get_group()))
+    for name, layer in model.named_modules():
+        how = STYLES[style := plan.styles.get(name, "replicate")]
         if how.dim is not None:
             run: Callable[..., Tensor] = _embed if how.kind is nn.Embedding else _rows if how.dim else _columns
             layer.forward = partial(run, layer, layer.forward, how, peers)
+            if run is _rows and not how.whole:
+                wrap_forward(layer, _follow_input, gradients, name)
+        elif style == "local_params":
+            wrap_forward(layer, _with_local_parameters, layer)
         elif style == "mla_kv_a_proj":
             rotary = int(model.get_submodule(name.rpartition(".")[0]).qk_rope_head_dim)  # type: ignore[arg-type]
             layer.forward = partial(_share_rotary_keys, layer.forward, rotary, peers)
@@ -36,9 +45,19 @@ def install_styles(model: nn.Module, styles: Mapping[str, str], peers: DeviceMes
     handle = model.register_forward_pre_hook(check_once, with_kwargs=True)
 
 
+def _follow_input(forward: _Forward, gradients: PartialGradients, name: str, x: Tensor) -> Tensor:
+    gradients.follow(x, name)
+    return forward(x)
+
+
+def _with_local_parameters(forward: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with _local_parameters(layer):
+        return forward(*args, **kwargs)
+
+
 def _columns(layer: nn.Linear, forward: _Forward, how: Style, peers: DeviceMesh, x: Tensor) -> Tensor:
     with _local_parameters(layer):
-        y = forward(_SumBackward.apply(x, peers.get_group()))
+        y = forward(mark_summed(_SumBackward.apply(mark_whole(x), peers.get_group())))
     return _gather_channels(y, layer.out_features, peers) if how.whole else y
 
 
@@ -46,7 +65,7 @@ def _rows(layer: nn.Linear, forward: _Forward, how: Style, peers: DeviceMesh, x:
     if how.whole:
         x = DTensor.from_local(x, peers, [Replicate()]).redistribute(peers, [Shard(x.ndim - 1)]).to_local()
     with _local_parameters(layer, bias=None):  # Or each peer would add it.
-        y: Tensor = _Sum.apply(forward(x), peers.get_group())
+        y = mark_whole(_Sum.apply(forward(x), peers.get_group()))
     return y if layer.bias is None else y + layer.bias.to(y.dtype)
 
 
@@ -71,7 +90,7 @@ def _embed(layer: nn.Embedding, forward: _Forward, how: Style, peers: DeviceMesh
 def _share_rotary_keys(forward: _Forward, rotary: int, peers: DeviceMesh, x: Tensor) -> Tensor:
     """In latent attention the last channels go to every peer's heads without passing a cut layer."""
     y = forward(x)
-    return torch.cat([y[..., :-rotary], _SumBackward.apply(y[..., -rotary:], peers.get_group())], -1)
+    return mark_summed(torch.cat([y[..., :-rotary], _SumBackward.apply(y[..., -rotary:], peers.get_group())], -1))
 
 
 def _local_parameters(layer: nn.Module, **others: None) -> AbstractContextManager[None]:
@@ -79,7 +98,8 @@ def _local_parameters(layer: nn.Module, **others: None) -> AbstractContextManage
 
 
 def _gather_channels(part: Tensor, channels: int, peers: DeviceMesh) -> Tensor:
-    return as_part_of((*part.shape[:-1], channels), part, peers, [Shard(part.ndim - 1)]).full_tensor()
+    whole = as_part_of((*part.shape[:-1], channels), part, peers, [Shard(part.ndim - 1)]).full_tensor()
+    return mark_whole(whole.clone())  # The model may change it in place, which autograd forbids for such a view.
 
 
 def _summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -57,6 +57,7 @@ def plan_cuts(
             else:
                 style = STYLES[styles.get(path, "replicate")]
                 dim = style.dim if leaf == "weight" or (leaf, style.dim) == ("bias", 0) else None
+                dim = 0 if f"{path}.{leaf}" in styles else dim
                 cut = _cut(degrees, False, dim, _free_dim(parameter.shape, dim, degrees.sharding), False)
             by_identity.setdefault(id(parameter), cut)
     return {name: by_identity[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}

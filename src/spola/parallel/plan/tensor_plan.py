@@ -29,6 +29,7 @@ class Style:
 
 STYLES = {  # By transformers' names.
     "colwise": Style(nn.Linear, 0, whole=False),
+    "unit_colwise": Style(nn.Linear, 0, whole=False),  # Its heads must divide among the peers too.
     "colwise_gather_output": Style(nn.Linear, 0),
     "rowwise": Style(nn.Linear, 1, whole=False),
     "rowwise_split_input": Style(nn.Linear, 1),
@@ -36,16 +37,27 @@ STYLES = {  # By transformers' names.
     "embedding_colwise": Style(nn.Embedding, 1),
     "replicated_with_grad_allreduce": Style(),
     "mla_kv_a_proj": Style(),
+    "local_params": Style(),  # Its own parameters that the plan calls colwise have an entry for each head or channel.
+    "moe_tp_experts": Style(),  # Experts outside the common convention stay whole.
     "replicate": Style(),
 }
 
 
 def match_plan(model: nn.Module, plan: TensorPlan | None = None) -> Iterator[tuple[str, object, str]]:
-    """Each module outside the experts that `plan`, or else the model's own, names: with the style and the pattern."""
+    """Each module outside the experts that `plan`, or else the model's own, names: with the style and the pattern.
+
+    Of a module with "local_params", its own parameters may be named too.
+    """
     modules, experts = dict(model.named_modules()), tuple(f"{name}." for name in expert_layers(model))
-    for pattern, style in (_own_plan(modules) if plan is None else plan).items():
-        matches = re.compile(re.escape(pattern).replace(r"\*", "[^.]*")).fullmatch
+    entries = [
+        (re.compile(re.escape(pattern).replace(r"\*", "[^.]*")).fullmatch, pattern, style)
+        for pattern, style in (_own_plan(modules) if plan is None else plan).items()
+    ]
+    owners = [name for matches, _, style in entries if style == "local_params" for name in filter(matches, modules)]
+    bare = [f"{name}.{leaf}" for name in owners for leaf, _ in modules[name].named_parameters(recurse=False)]
+    for matches, pattern, style in entries:
         names = [name for name in modules if matches(name) and not f"{name}.".startswith(experts)]
+        names += [name for name in bare if matches(name) and style == "colwise"]
         if plan is not None and not names:
             layers = [name for name, module in modules.items() if isinstance(module, nn.Linear | nn.Embedding)]
             raise ValueError(
@@ -56,13 +68,17 @@ def match_plan(model: nn.Module, plan: TensorPlan | None = None) -> Iterator[tup
 
 
 def tensor_styles(model: nn.Module, degrees: Degrees, plan: TensorPlan | None = None) -> dict[str, str]:
-    """The style of each module that the plan names. Raises ValueError if plan or degree do not fit the model."""
+    """The style of each module and bare parameter that the plan names. Raises ValueError if plan or degree do not fit the model."""
     if degrees.tensor == 1:
         return {}
     modules = dict(model.named_modules())
     styles: dict[str, str] = {}
+    of_parameters: dict[str, str] = {}
     for name, given, pattern in match_plan(model, plan):
-        styles.update(_through_adapters(name, modules[name], _name_of(given, modules[name], pattern)))
+        if name in modules:
+            styles.update(_through_adapters(name, modules[name], _name_of(given, modules[name], pattern)))
+        else:
+            of_parameters[name] = "colwise"
     if not styles and plan is None:
         raise ValueError(
             f"The tensor-parallel size is {degrees.tensor}, but {type(model).__name__} has no tensor plan. Use 1, or "
@@ -76,7 +92,7 @@ def tensor_styles(model: nn.Module, degrees: Degrees, plan: TensorPlan | None = 
             )
     _follow_ties(modules, styles)
     _check_degree(modules, styles, degrees)
-    return styles
+    return styles | of_parameters
 
 
 def _own_plan(modules: Mapping[str, nn.Module]) -> dict[str, Any]:

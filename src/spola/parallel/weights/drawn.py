@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from spola.compat.transformers_models import apply_initialisation_rules, mark_initialised
 from spola.models.expert_layer import expert_layer
-from spola.models.pretrained.files import meta_model
+from spola.models.pretrained.language_model import meta_model
 from spola.models.seeds import derive_seed
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan.cuts import Cut
@@ -26,7 +26,7 @@ class Drawn:
     seed: int
 
     def outline(self) -> PreTrainedModel:
-        return meta_model(self.config)
+        return meta_model(self.config, towers=True)  # Or the export would not be a whole model.
 
     def fill(self, model: Any, cuts: Mapping[str, Cut], mesh: Mesh) -> None:
         tensors, values = dict(chain(model.named_parameters(), model.named_buffers())), {}

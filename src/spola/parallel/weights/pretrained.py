@@ -10,8 +10,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from spola.compat.transformers_loader import load_weights
-from spola.models.pretrained.files import meta_model, read_generation_config
+from spola.models.pretrained.files import read_generation_config
 from spola.models.pretrained.hub import weight_files
+from spola.models.pretrained.language_model import meta_model
+from spola.models.pretrained.saved_layout import SavedLayout
+from spola.models.pretrained.saved_weights import SavedTensors
 from spola.models.pretrained.vocabulary import grow, growing_parameters, with_vocabulary
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan.cuts import Cut
@@ -20,7 +23,7 @@ from spola.parallel.weights.cutting import apply_cut, renewed, replace_parameter
 
 @dataclass(frozen=True)
 class Pretrained:
-    """The causal language model in a folder or on the Hub."""
+    """The language model in a folder or on the Hub."""
 
     name: str
     config: PreTrainedConfig
@@ -29,6 +32,8 @@ class Pretrained:
     """Above the config's, it adds rows to the embeddings and the head, which are the mean of the saved rows."""
     zero_rows: bool = False
     """Makes them zeros instead, for a caller that keeps the values elsewhere."""
+    keeps_float32: bool = False
+    """Holds in float32 what the files of a 16-bit model do. Such a mix needs autocast."""
 
     def outline(self) -> PreTrainedModel:
         return meta_model(with_vocabulary(self.config, self.vocabulary), self.dtype)
@@ -38,6 +43,11 @@ class Pretrained:
             raise ValueError(
                 f"{self.name} is quantised, but Spola needs plain weights. Use its bfloat16 or float32 release."
             )
+        files = weight_files(self.name)
+        layout = SavedLayout(SavedTensors(files).outlines, model, tensors := model.state_dict(keep_vars=True))
+        for name in layout.float32_weights() if self.keeps_float32 else ():
+            tensors[name].data = tensors[name].float()
+        del tensors
         replace_parameters(model, lambda name, p: apply_cut(p, cuts[name].gathered, mesh) if cuts[name].expert else p)
         growing: set[str] = set()
         if self.vocabulary > self.config.get_text_config().vocab_size:  # The loader must expect the saved shapes.
@@ -56,4 +66,4 @@ class Pretrained:
             return apply_cut(parameter, cuts[name], mesh)
 
         with register_module_parameter_registration_hook(on_arrival):
-            load_weights(model, self.name, weight_files(self.name), mesh.device, self.dtype)
+            load_weights(model, self.name, files, mesh.device, self.dtype, layout.strays(self.config))

@@ -21,12 +21,12 @@ from spola.models.lora.adapters import add_adapters
 from spola.models.lora.token_rows import add_token_rows
 from spola.models.pretrained.files import (
     LARGEST_BYTE_VOCABULARY,
-    meta_model,
     read_config,
     read_tokenizer,
     read_tokenizer_file,
 )
 from spola.models.pretrained.hub import commit_of, pin, split_revision
+from spola.models.pretrained.language_model import meta_model
 from spola.models.pretrained.vocabulary import with_vocabulary
 from spola.parallel.apply.precision import keep_masters
 from spola.parallel.build import ParallelModel, build
@@ -88,7 +88,7 @@ class Blueprint:
             return Drawn(with_vocabulary(config, size), settings.seed)
         # Frozen weights need no masters, so they stay in bfloat16 where that is how they were saved.
         dtype = torch.bfloat16 if settings.dtype == "bfloat16" and config.dtype == torch.bfloat16 else torch.float32
-        return Pretrained(str(settings.model), config, dtype, size, zero_rows=bool(settings.lora))
+        return Pretrained(str(settings.model), config, dtype, size, zero_rows=bool(settings.lora), keeps_float32=True)
 
     def _prepare(self, model: nn.Module) -> None:
         settings = self.settings

@@ -59,7 +59,8 @@ def tokens_to_add(settings: Settings, inputs: "Inputs", checkpoints: Checkpoints
     A run that has `checkpoints` keeps what it began with, whatever its data is now.
     """
     vocabulary, new = inputs.config.get_text_config().vocab_size, inputs.new_tokens
-    if checkpoints is not None and (begun := _of_stored_run(checkpoints)) is not None:
+    if checkpoints is not None and (state := stored_state(checkpoints)) is not None:
+        begun = tuple(state.get("added_tokens", ()))
         size = max([vocabulary, *(index + 1 for index in begun)])
         if inputs.largest_id >= size:
             raise ValueError(
@@ -71,10 +72,11 @@ def tokens_to_add(settings: Settings, inputs: "Inputs", checkpoints: Checkpoints
     return new if inputs.largest_id >= first or ADDED_TOKENS in settings.lora_targets else ()
 
 
-def _of_stored_run(checkpoints: Checkpoints) -> tuple[int, ...] | None:
+def stored_state(checkpoints: Checkpoints) -> dict[str, Any] | None:
+    """That of the newest checkpoint whose manifest can be read. Collective."""
     for step in reversed(checkpoints.steps()):
         with contextlib.suppress(CheckpointError):  # The resume reports it.
-            return tuple(read_manifest(Folder(checkpoints.path(step)))["state"].get("added_tokens", ()))
+            return dict(read_manifest(Folder(checkpoints.path(step)))["state"])
     return None
 
 

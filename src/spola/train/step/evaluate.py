@@ -1,4 +1,4 @@
-"""Forward passes that train nothing: the held-out loss, the probe of packing, and the finished model's sample."""
+"""Forward passes that train nothing: the held-out loss and the finished model's sample."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _SAMPLE_TOKENS = 300
 
 
 @contextlib.contextmanager
-def _evaluating(trainer: Trainer) -> Iterator[None]:
+def evaluating(trainer: Trainer) -> Iterator[None]:
     trainer.model.eval()
     with torch.no_grad():
         yield
@@ -31,7 +31,7 @@ def evaluate(trainer: Trainer, data: Mixture) -> dict[str, Any]:
     settings, mesh = trainer.settings, trainer.mesh
     micro_batch = micro_batch_of(settings, trainer.recipe, -(-settings.global_batch // mesh.data_size))
     sums = torch.zeros(len(data.corpora), 3, dtype=torch.float64, device=mesh.device)
-    with _evaluating(trainer):
+    with evaluating(trainer):
         for corpus, own in zip(data.corpora, sums, strict=True):
             count = min(len(corpus), settings.eval_samples or len(corpus))
             for start in range(0, count, micro_batch * mesh.data_size):
@@ -47,21 +47,6 @@ def evaluate(trainer: Trainer, data: Mixture) -> dict[str, Any]:
     if len(sums) > 1:
         figures["eval_losses"] = (sums[:, 0] / sums[:, 1]).tolist()
     return figures
-
-
-def require_examples_apart(trainer: Trainer) -> None:
-    """Refuses a model in which one packed example reaches the next, as through a recurrent layer. Collective."""
-    tokens = torch.tensor([[1, 2, 3, 7, 8], [4, 5, 6, 7, 8]] * 2, device=trainer.mesh.device)
-    positions = tokens.new_tensor([[0, 1, 2, 0, 1]] * 2 + [[0, 1, 2, 3, 4]] * 2)
-    with _evaluating(trainer):
-        logits = trainer.model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 3:].float()
-    # How much the first three tokens matter to the last two, with a restart between them and without.
-    apart, joined = trainer.mesh.sum((logits[::2] - logits[1::2]).flatten(1).norm(dim=1)).tolist()
-    if apart > 0.05 * joined:
-        raise ValueError(
-            f"{type(trainer.model).__name__} lets a packed example see the one before it, as recurrent and "
-            "convolutional layers do. Train with --no-pack."
-        )
 
 
 def write_sample(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None) -> str | None:

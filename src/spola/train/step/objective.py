@@ -4,6 +4,7 @@ Each term is summed over tokens or examples, so that no split of the batch can c
 tokens, padding included, for which `real` [T] is False. Its L layers choose K of E experts each.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -28,15 +29,18 @@ class Objective:
         self._mesh, self._settings = parallel.mesh, settings
         self.fuses_loss = fuse_loss(model)
         self.routing = Routing(model, parallel.layers)
-        self._has_own_balance = hasattr(model, "router_aux_loss_coef")
-        own = getattr(model, "router_aux_loss_coef", 0.0)
+        self.joins_samples = False
+        """Whether packed samples run as one row, with the boundaries that recurrent and convolutional layers take."""
+        own = _own_balance_coef(model)
+        self._has_own_balance, own = own is not None, own or 0.0
         self.balance_coef: float = own if settings.balance_coef is None else settings.balance_coef
         asked = settings.balance == "global" or settings.balance_coef is not None
         self._balance = settings.balance if asked or self._has_own_balance else "none"
-        if not self.routing.names and (settings.balance == "global" or settings.z_loss or settings.balance_coef):
+        needs_experts = settings.balance == "global" or (not self._has_own_balance and settings.balance_coef)
+        if not self.routing.names and (needs_experts or settings.z_loss):
             raise ValueError(
-                f"--balance global, --balance-coef and --z-loss need experts in transformers' common convention, but "
-                f"{type(model).__name__} has none. Leave them out."
+                f"--balance global, --z-loss and a balance loss that the model lacks need experts in transformers' "
+                f"common convention, but {type(model).__name__} has none. Leave them out."
             )
         if settings.bias_rate and not self.routing.has_biases:
             raise ValueError(f"--bias-rate moves the routers' biases, but {type(model).__name__} has none. Use 0.")
@@ -62,7 +66,8 @@ class Objective:
         self.routing.chosen = None  # A recomputed layer must not count again.
         real = positions >= 0
         for layer, ids in chosen:
-            self.counts[layer].scatter_add_(0, ids.flatten().long(), real[:, None].expand(ids.shape).flatten().long())
+            counted = real[:, None] & (ids >= 0)
+            self.counts[layer].scatter_add_(0, ids.flatten().long().clamp(min=0), counted.flatten().long())
         loss = summed / max(1, self._labelled)
         balance = z_loss = torch.zeros_like(loss)
         if routes and router_logits:
@@ -114,16 +119,28 @@ class Objective:
         self.routing.padding = None
         return summed
 
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        """The model's arguments for a batch on the CPU."""
+        tensors, positions, longest = {"input_ids": batch.tokens}, batch.positions.clamp(min=0), {}
+        is_packed = bool((batch.positions[:, 1:] == 0).any())
+        if is_packed:  # Where the positions restart, transformers keeps attention from looking back.
+            tensors["position_ids"] = positions
+        if is_packed and self.joins_samples:  # As transformers' DataCollatorWithFlattening has them.
+            tensors = {name: tensor.reshape(1, -1) for name, tensor in tensors.items()}
+            begins = positions.flatten() == 0
+            bounds = functional.pad(begins.nonzero()[:, 0], (0, 1), value=len(begins)).int()
+            tensors |= {"seq_idx": (begins.cumsum(0) - 1).int()[None], "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+            longest = dict.fromkeys(("max_length_q", "max_length_k"), int(positions.max()) + 1)
+        return {name: tensor.to(self._mesh.device) for name, tensor in tensors.items()} | longest | {"use_cache": False}
+
     def _forward(self, batch: Batch, routes: bool) -> tuple[Tensor, Any, Tensor]:
         """The summed token loss, the layers' router logits, and the positions [T] of the tokens that ran."""
         # With no samples of our own, our peers' tokens still need our experts.
         batch = batch.trimmed() if len(batch) else Batch.padding(1, 2)
-        is_packed, is_padded = bool((batch.positions[:, 1:] == 0).any()), bool((batch.positions < 0).any())
+        is_padded = bool((batch.positions < 0).any())
         targets = functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED)
-        batch = batch.to(self._mesh.device)
-        inputs = {"input_ids": batch.tokens, "use_cache": False, "output_router_logits": routes}
-        if is_packed:  # Where the positions restart, transformers keeps attention from looking back.
-            inputs["position_ids"] = batch.positions.clamp(min=0)
+        inputs = self.inputs(batch) | {"output_router_logits": routes}
+        targets, batch = targets.view_as(inputs["input_ids"]), batch.to(self._mesh.device)
         self.routing.padding = batch.positions.flatten() < 0 if is_padded else None
         results = self._fused_loss(inputs, targets.flatten()) if self.fuses_loss else None
         summed, router_logits = results or self._loss_of_logits(inputs, targets)
@@ -150,20 +167,43 @@ class Objective:
         return summed_token_loss(outputs.logits, targets), getattr(outputs, "router_logits", None)
 
     def _balance_loss(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor) -> Tensor:
-        if self.routing.has_biases and not self._has_own_balance:  # Such routers score each expert by itself.
-            probabilities = functional.logsigmoid(logits).softmax(-1)
-        else:
+        if (
+            self._balance == "sequence"
+            and self._has_own_balance
+            and (self.routing.has_biases or len(chosen) != len(logits))
+        ):
             probabilities = logits.softmax(-1)
+            ids = probabilities.detach().topk(_setting(self._model, "num_experts_per_tok"), sorted=False).indices
+            return summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
+        chosen = [(layer, ids) for layer, ids in chosen if self.routing.has_logits[layer]]
+        if len(chosen) != len(logits):
+            raise ValueError(
+                f"{type(self._model).__name__} gives {len(logits)} routers' logits for {len(chosen)} layers of experts. "
+                "Use --balance none."
+            )
+        logits = logits[..., : self.counts.shape[1]]  # Without the choices that are no expert.
+        if self.routing.has_biases and not self._has_own_balance:  # Such routers score each expert by itself.
+            logits = functional.logsigmoid(logits)
+        probabilities = logits.softmax(-1)
         if self._balance == "sequence":
-            if self._has_own_balance and (self.routing.has_biases or len(chosen) != len(logits)):
-                ids = probabilities.detach().topk(self._model.num_experts_per_tok, sorted=False).indices
-            else:
-                ids = torch.stack([ids for _, ids in chosen]).long()
+            ids = torch.stack([ids for _, ids in chosen]).long()
             return summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
         before = self._before[[layer for layer, _ in chosen]].float()
         before += before.sum(1, keepdim=True) == 0  # A run's first step takes the load to be even.
         shares = before * (chosen[0][1].shape[1] / before.sum(1, keepdim=True))
         return summed_global_balance(probabilities, shares, positions >= 0) / max(1, self._tokens)
+
+
+def _setting(model: Any, name: str) -> Any:
+    """A multimodal class leaves these in its config."""
+    return getattr(model, name, getattr(model.config.get_text_config(), name, None))
+
+
+def _own_balance_coef(model: Any) -> float | None:
+    """The weight of the balance loss that the model's forward would add, or None if it has none."""
+    used = inspect.unwrap(type(model).forward).__code__.co_names
+    names = [name for name in ("router_aux_loss_coef", "aux_loss_coef") if hasattr(model, name) or name in used]
+    return _setting(model, names[0]) if names else None
 
 
 def summed_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -175,11 +215,12 @@ def summed_example_balance(probabilities: Tensor, chosen: Tensor, positions: Ten
     """transformers' auxiliary loss of each example alone, from [L, T, E], the experts [L, T, K] and `positions` [T]."""
     _, tokens, experts = probabilities.shape
     real, example = positions >= 0, (positions == 0).cumsum(0)
-    places = (example[:, None] * experts + chosen).flatten()
+    places = (example[:, None] * experts + chosen.clamp(min=0)).flatten()
     counts = places.new_zeros((tokens + 1) * experts)  # Integers, whose sums do not depend on a GPU's order.
-    counts.scatter_add_(0, places, real[:, None].long().expand(chosen.shape).flatten())
+    counts.scatter_add_(0, places, (real[:, None] & (chosen >= 0)).long().flatten())
     own = counts.view(-1, experts)[example].float() * real[:, None]  # [T, E]: those of each token's example.
-    rows = own.sum(1, keepdim=True).clamp(min=1) / chosen.shape[-1]  # The example's tokens in all layers.
+    lengths = places.new_zeros(tokens + 1).scatter_add_(0, example, real.long())
+    rows = (lengths[example, None] * len(chosen)).clamp(min=1).float()  # The example's tokens in all layers.
     return (probabilities.sum(0) * (own / rows.square())).sum() * experts
 
 

@@ -1,0 +1,63 @@
+"""Finds the whole parameters that tensor peers each use on only their own heads, and sums their gradients.
+
+Plans leave some out, such as a norm over each head. The autograd graph shows them for any model: they are its leaves
+between a layer that is cut by rows and the layers cut by columns that feed it.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+_ENDS, _NEEDS_WHOLE = "spola: sums the peers' gradients", "spola: needs a whole gradient"
+
+
+def mark_summed(tensor: Tensor) -> Tensor:
+    """The peers' parts of this tensor's gradient come together in its backward."""
+    if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+        tensor.grad_fn.metadata[_ENDS] = True
+    return tensor
+
+
+def mark_whole(tensor: Tensor) -> Tensor:
+    """Every peer must get the whole gradient of this tensor."""
+    if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+        tensor.grad_fn.metadata[_NEEDS_WHOLE, tensor.output_nr] = True
+    return tensor
+
+
+class PartialGradients:
+    def __init__(self, known: Collection[Tensor], total: Callable[[Tensor], Tensor]) -> None:
+        """The gradients of `known` are summed elsewhere. `total` sums a tensor over the peers."""
+        self._summed, self._total = set(known), total
+
+    def __deepcopy__(self, _memo: object) -> "PartialGradients":
+        return self
+
+    def follow(self, part: Tensor, layer: str) -> None:
+        """Looks at what has made `part`, which is this rank's share of the input of `layer`."""
+        if torch.compiler.is_compiling() or part.grad_fn is None:
+            return
+        edges: list[tuple[Any, int]] = [(part.grad_fn, part.output_nr)]
+        seen = set()
+        while edges:
+            node, number = edges.pop()
+            if node is None or _ENDS in node.metadata:
+                continue
+            if (_NEEDS_WHOLE, number) in node.metadata:
+                raise ValueError(
+                    f"The tensor plan cuts {layer} by rows, but a part of its input comes from whole activations by way "
+                    "of no layer that is cut by columns, so their gradients would be wrong. Use a tensor-parallel size "
+                    "of 1, or a tensor_plan that cuts that way too."
+                )
+            if node not in seen:
+                seen.add(node)
+                edges += node.next_functions
+                self._sum_gradient(getattr(node, "variable", None))
+
+    def _sum_gradient(self, leaf: object) -> None:
+        if isinstance(leaf, nn.Parameter) and not isinstance(leaf, DTensor) and leaf not in self._summed:
+            self._summed.add(leaf)
+            leaf.register_hook(self._total)  # type: ignore[no-untyped-call]
