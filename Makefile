@@ -8,7 +8,7 @@ FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fwrapv -Wall -Wextra -Werror -pthr
 STRICT := $(FLAGS) -Wno-unknown-pragmas tests/native/stress.cpp
 PRODUCTS := $(FLAGS) -fopenmp tests/native/products.cpp $(filter-out csrc/python/%,$(wildcard csrc/*/*.cpp))
 
-.PHONY: run test test-long lint format docs install bench dist test-package test-kills test-torch-suite test-templates test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
+.PHONY: run test test-long lint format docs install bench dist test-package test-architectures architectures-table test-kills test-torch-suite test-templates test-native test-aarch64 test-torch test-kernels test-gpu bench-gpu
 
 run: install  ## Train a small MoE on two ranks
 	$(PY) -m spola train
@@ -25,6 +25,12 @@ dist: install  ## An sdist, and a wheel that is built from it, in dist/
 
 test-package: dist  ## Install outside the checkout, from the wheel and from a git URL, and train
 	PYTHON=$(PYTHON) bash tools/check_package.sh dist/*.whl
+
+test-architectures: install  ## Every MoE architecture of transformers on two ranks, against plain transformers
+	$(PY) -m tests.architectures
+
+architectures-table: install  ## The same, and write the result into docs/architectures.md
+	$(PY) -m tests.architectures --write
 
 test-kills: install  ## Kill tiny runs at 1,000 random moments; each must end like the unbroken one
 	$(PY) -m tests.train.kills

@@ -25,6 +25,7 @@ def page_with(results):
     trained = sum(outcomes["Step"] not in _REFUSALS for outcomes in results.values())
     rows = [["Model type", *CELLS], ["---"] * (len(CELLS) + 1)]
     rows += [[f"`{kind}`", *outcomes.values()] for kind, outcomes in results.items()]
-    summary = f"Of the {len(results)} MoE architectures in transformers {transformers.__version__}, {trained} train and export."
+    version = transformers.__version__
+    summary = f"Of the {len(results)} MoE architectures in transformers {version}, {trained} train and export."
     lines = [_START, summary, "", *(f"| {' | '.join(row)} |" for row in rows), ""]
     return PAGE.read_text().partition(_START)[0] + "\n".join(lines)

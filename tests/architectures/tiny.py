@@ -35,7 +35,7 @@ _SIZES = {  # The first pattern that matches a field's name gives its largest va
     r"adapter_.*(dim|size)|.*output_(dim|size)|.*input_dim|decoder_dim": 32,
     r"max_position_embeddings|model_max_length|num_position_embeddings|position_embedding_size": 256,
 }
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64, "indexer_compress_ratio": 4}
 _LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "n_layers_per_attn_res_block": 1, "loop_num_passes": 2}
 
 
@@ -65,9 +65,11 @@ _CHANGES = {  # What the rules cannot know, and options that are off by default 
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mistral_large4_text": {"kv_source_layers": [0, 1]},
     "olmoe": {"clip_qkv": 1.0},
+    "phimoe": {"router_jitter_noise": 0.0},  # In training it would draw which experts a token gets.
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 24},
-    "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "eos_token_id": 0},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 300},
+    "qwen4_exp_text": _INDEXER | {"ple_layer_ids": [1], "eos_token_id": 0, "number_of_conv_states": 3},
     "step3p5": {"sliding_window": 6},
 }
 
@@ -122,7 +124,8 @@ def _shrink(fields, spare_ids):
         elif name != "qk_head_dim":
             small[name] = min(value, limit) if limit and type(value) is int else value
     if "qk_nope_head_dim" in fields:  # Latent attention has no groups of heads.
-        small |= {"num_key_value_heads": 4, "head_dim": 8 if fields.get("head_dim") == fields.get("qk_rope_head_dim") else 16}
+        is_rotary = fields.get("head_dim") == fields.get("qk_rope_head_dim")
+        small |= {"num_key_value_heads": 4, "head_dim": 8 if is_rotary else 16}
     return small | _CHANGES.get(fields.get("model_type"), {})
 
 

@@ -181,8 +181,8 @@ class Trials:
         self.same_step("tensor", tensor_parallel=2)
 
     def bfloat16(self):
-        """From a source in that type. Rounding sends a few tokens to other experts, so only the direction is compared."""
-        copy.deepcopy(self.plain).bfloat16().save_pretrained(source := self.folder / "narrow")
+        """From a source in that type. Rounding sends a few tokens to other experts, so only directions are compared."""
+        tiny_model(self.kind).bfloat16().save_pretrained(source := self.folder / "narrow")
         run, before = self.train("bfloat16", model=source, dtype="bfloat16"), self.load(source)
         assert_close(run.column("loss")[0], plain_step(before)[0], "loss", 0.03)
         after = dict(self.exported(run, source).named_parameters())

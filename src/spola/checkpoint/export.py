@@ -52,9 +52,8 @@ class ModelExport:
         if config is not None:
             from spola.checkpoint.export_config import set_type
 
-            set_type(
-                config, next(kind for kind, _ in [*sizes.most_common(), (torch.float32, 0)] if kind.is_floating_point)
-            )
+            floating = (kind for kind, _ in sizes.most_common() if kind.is_floating_point)
+            set_type(config, next(floating, torch.float32))
             self._files[CONFIG] = json.dumps(config, indent=2).encode()
 
     def write(self, folder: Folder) -> list[str]:

@@ -54,16 +54,10 @@ def drop_claims(fields: Fields, *, quantised: bool, prediction_layers: bool) -> 
 
 
 def set_type(fields: Fields, dtype: torch.dtype) -> None:
-    if not fields.keys() & _TYPES:
-        fields["dtype"] = ""
+    spelt = str(dtype).removeprefix("torch.")
     for level in _levels(fields):
-        level.update(
-            {
-                name: str(dtype).removeprefix("torch.")
-                for name in _TYPES
-                if level.get(name) is not None or (level is fields and name in level)
-            }
-        )
+        level.update({name: spelt for name in _TYPES if level.get(name)})
+    fields.update(dict.fromkeys(fields.keys() & _TYPES or ["dtype"], spelt))
 
 
 def as_written(written: Fields, model: Any, *, is_new: bool) -> Fields | None:

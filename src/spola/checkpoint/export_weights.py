@@ -88,10 +88,8 @@ class ExportWeights:
         """Works out what transformers would make of these files."""
         from spola.models.pretrained.saved_layout import SavedLayout
 
-        loaded = {
-            name: outline.shape
-            for name, (_, outline) in SavedLayout(outlines, self._model, self._shapes).weights.items()
-        }
+        layout = SavedLayout(outlines, self._model, self._shapes)
+        loaded = {name: outline.shape for name, (_, outline) in layout.weights.items()}
         loaded = {other: loaded[name] for name, other in self._tied.items() if name in loaded} | loaded
         for name, shape in self._shapes.items():
             if name not in self._tied and loaded.get(name) != shape:
@@ -115,11 +113,8 @@ class ExportWeights:
     def _carried(self, layout: Any, key: str, meta: bool) -> dict[str, Tensor]:
         from spola.models.pretrained.vocabulary import grow
 
-        outline, tensors = (
-            layout.outlines[key],
-            self._base_tensors,
-        )  # Even for outlines, so that its absence shows first.
-        tensor = outline if meta else tensors.read(key)
+        tensors = self._base_tensors  # Even for outlines, so that its absence shows first.
+        tensor = layout.outlines[key] if meta else tensors.read(key)
         saved, grown = self._embeddings
         if tensor.shape == saved != grown and re.search("embed|head", key):  # A prediction layer has copies of them.
             tensor = grow(tensor, grown[0])
@@ -132,10 +127,8 @@ class ExportWeights:
 
         assert self._origin is not None
         rows, width = self._model.get_input_embeddings().weight.shape
-        added = (
-            self._model.config.get_text_config().vocab_size - parse(self._origin.config).get_text_config().vocab_size
-        )
-        return (rows - added, width), (rows, width)
+        before, now = (config.get_text_config() for config in (parse(self._origin.config), self._model.config))
+        return (rows - now.vocab_size + before.vocab_size, width), (rows, width)
 
     def _weight(self, name: str, meta: bool, stays_float32: bool = False) -> Tensor:
         experts = self._model and expert_layer(self._model.get_submodule(name.rpartition(".")[0]))
@@ -168,7 +161,7 @@ class ExportWeights:
                 f"{self._reader.folder} takes {name}, of shape {list(shape)}, from a base model that has no such "
                 f"weight. Save the model with save_pretrained, and give that copy as {argument('base')}."
             )
-        weight: Tensor = (
-            torch.empty(shape, dtype=self._base.dtype(name), device="meta") if meta else self._base.read(name, shape)
-        )
+        if meta:
+            return torch.empty(shape, dtype=self._base.dtype(name), device="meta")
+        weight: Tensor = self._base.read(name, shape)
         return weight

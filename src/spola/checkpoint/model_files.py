@@ -41,14 +41,8 @@ def model_files(
     if origin is None or CONFIG not in files:
         return files | _saved(tokenizer)
     files |= _tokenizer_files(tokenizer, name) | _read(name, (*_OF_PROCESSORS, *_LICENCES))
-    return (
-        files
-        | _named_code(
-            name,
-            [json.dumps(origin.config).encode(), *(files[file] for file in files if file.endswith("_config.json"))],
-        )
-        | {ORIGIN: origin.to_json()}
-    )
+    configs = [data for file, data in files.items() if file.endswith("_config.json")]
+    return files | _named_code(name, [json.dumps(origin.config).encode(), *configs]) | {ORIGIN: origin.to_json()}
 
 
 def _read(name: str, files: Iterable[str]) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """Drives transformers' own loader by hand, so that it fills a model whose parameters are DTensors already."""
 
+from torch.distributed.tensor import DTensor
 import contextlib
 import os
 from types import SimpleNamespace
@@ -66,4 +67,8 @@ def load_weights(
         if keys:
             listed = ", ".join(sorted(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
             raise ValueError(f"The weights of {name} do not fit its config.json. These tensors {fault}: {listed}.")
+    for module in model.modules():  # The rules would run on their loaded weights too, and not all of them take DTensors.
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if any(isinstance(tensor, DTensor) for tensor in own) and not any(tensor.is_meta for tensor in own):
+            mark_initialised(module)
     model._finalize_model_loading(model, options, report)

@@ -40,9 +40,9 @@ def own_tensor_plan(module: Any) -> dict[str, Any]:
     return {pattern: style for plan in plans if isinstance(plan, Mapping) for pattern, style in plan.items()}
 
 
-def mark_initialised(tensor: Tensor) -> None:
+def mark_initialised(holder: Tensor | nn.Module) -> None:
     """The model's rules, and the loader, then leave its values alone."""
-    vars(tensor)["_is_hf_initialized"] = True
+    vars(holder)["_is_hf_initialized"] = True
 
 
 def apply_initialisation_rules(model: Any, module: Any) -> None:

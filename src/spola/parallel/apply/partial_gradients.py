@@ -48,9 +48,9 @@ class PartialGradients:
                 continue
             if (_NEEDS_WHOLE, number) in node.metadata:
                 raise ValueError(
-                    f"The tensor plan cuts {layer} by rows, but a part of its input comes from whole activations by way "
-                    "of no layer that is cut by columns, so their gradients would be wrong. Use a tensor-parallel size "
-                    "of 1, or a tensor_plan that cuts that way too."
+                    f"The tensor plan cuts {layer} by rows, but a part of its input comes from whole activations by "
+                    "way of no layer that is cut by columns, so their gradients would be wrong. Use a tensor-parallel "
+                    "size of 1, or a tensor_plan that cuts that way too."
                 )
             if node not in seen:
                 seen.add(node)

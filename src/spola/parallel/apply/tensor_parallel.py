@@ -31,7 +31,7 @@ def install_styles(model: nn.Module, plan: ModelPlan, peers: DeviceMesh) -> None
             run: Callable[..., Tensor] = _embed if how.kind is nn.Embedding else _rows if how.dim else _columns
             layer.forward = partial(run, layer, layer.forward, how, peers)
             if run is _rows and not how.whole:
-                wrap_forward(layer, _follow_input, gradients, name)
+                wrap_forward(layer, _follow_input, gradients, name, layer)
         elif style == "local_params":
             wrap_forward(layer, _with_local_parameters, layer)
         elif style == "mla_kv_a_proj":
@@ -45,8 +45,9 @@ def install_styles(model: nn.Module, plan: ModelPlan, peers: DeviceMesh) -> None
     handle = model.register_forward_pre_hook(check_once, with_kwargs=True)
 
 
-def _follow_input(forward: _Forward, gradients: PartialGradients, name: str, x: Tensor) -> Tensor:
-    gradients.follow(x, name)
+def _follow_input(forward: _Forward, gradients: PartialGradients, name: str, layer: nn.Linear, x: Tensor) -> Tensor:
+    if x.shape[-1] < layer.in_features:
+        gradients.follow(x, name)
     return forward(x)
 
 
@@ -62,7 +63,7 @@ def _columns(layer: nn.Linear, forward: _Forward, how: Style, peers: DeviceMesh,
 
 
 def _rows(layer: nn.Linear, forward: _Forward, how: Style, peers: DeviceMesh, x: Tensor) -> Tensor:
-    if how.whole:
+    if x.shape[-1] == layer.in_features:  # Whatever the style: a plan may cut nothing of what comes before the layer.
         x = DTensor.from_local(x, peers, [Replicate()]).redistribute(peers, [Shard(x.ndim - 1)]).to_local()
     with _local_parameters(layer, bias=None):  # Or each peer would add it.
         y = mark_whole(_Sum.apply(forward(x), peers.get_group()))

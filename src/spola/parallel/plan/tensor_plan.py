@@ -68,7 +68,7 @@ def match_plan(model: nn.Module, plan: TensorPlan | None = None) -> Iterator[tup
 
 
 def tensor_styles(model: nn.Module, degrees: Degrees, plan: TensorPlan | None = None) -> dict[str, str]:
-    """The style of each module and bare parameter that the plan names. Raises ValueError if plan or degree do not fit the model."""
+    """The style of each module and bare parameter that the plan names. Raises if plan or degree do not fit."""
     if degrees.tensor == 1:
         return {}
     modules = dict(model.named_modules())

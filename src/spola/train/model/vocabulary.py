@@ -1,5 +1,6 @@
 """Which of a tokenizer's tokens a run adds to its model, and at which of them the model learns to stop."""
 
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -108,7 +109,10 @@ def name_special_tokens(
     ends = list(dict.fromkeys(ends + [index for index in learnt if index < text.vocab_size]))
     for config in configs:
         if _listed(getattr(config, "eos_token_id", None)) != ends:
-            config.eos_token_id = ends if len(ends) > 1 else next(iter(ends), None)
+            try:
+                config.eos_token_id = ends if len(ends) > 1 else next(iter(ends), None)
+            except StrictDataclassFieldValidationError:  # Its class takes only one. The generation config has all.
+                config.eos_token_id = ends[0]
 
 
 def _may_end_text(tokenizer: PreTrainedTokenizerBase, index: int) -> bool:

@@ -167,19 +167,16 @@ class Objective:
         return summed_token_loss(outputs.logits, targets), getattr(outputs, "router_logits", None)
 
     def _balance_loss(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor) -> Tensor:
-        if (
-            self._balance == "sequence"
-            and self._has_own_balance
-            and (self.routing.has_biases or len(chosen) != len(logits))
-        ):
+        follows_model = self._balance == "sequence" and self._has_own_balance
+        if follows_model and (self.routing.has_biases or len(chosen) != len(logits)):
             probabilities = logits.softmax(-1)
             ids = probabilities.detach().topk(_setting(self._model, "num_experts_per_tok"), sorted=False).indices
             return summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
         chosen = [(layer, ids) for layer, ids in chosen if self.routing.has_logits[layer]]
         if len(chosen) != len(logits):
             raise ValueError(
-                f"{type(self._model).__name__} gives {len(logits)} routers' logits for {len(chosen)} layers of experts. "
-                "Use --balance none."
+                f"{type(self._model).__name__} gives {len(logits)} routers' logits for {len(chosen)} layers of "
+                "experts. Use --balance none."
             )
         logits = logits[..., : self.counts.shape[1]]  # Without the choices that are no expert.
         if self.routing.has_biases and not self._has_own_balance:  # Such routers score each expert by itself.

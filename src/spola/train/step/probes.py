@@ -58,12 +58,8 @@ def packing_leak(trainer: Trainer) -> str | None:
 def _changes(trainer: Trainer, positions: Tensor, swapped: Tensor) -> Tensor:
     """[2, _WATCHED]: how far the logits of the tokens that stay move, over their size. The same on all ranks."""
     objective, device = trainer.objective, trainer.mesh.device
-    tokens = (
-        torch.arange(2 * len(positions)).view(2, -1)
-        * 7
-        % min(199, trainer.model.config.get_text_config().vocab_size - 1)
-        + 1
-    )
+    ids = min(199, trainer.model.config.get_text_config().vocab_size - 1)
+    tokens = 7 * torch.arange(2 * len(positions)).view(2, -1) % ids + 1
     objective.routing.padding, results = swapped.repeat(2).to(device), []
     try:
         with evaluating(trainer):
@@ -79,9 +75,8 @@ def _changes(trainer: Trainer, positions: Tensor, swapped: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _without_zeros(trainer: Trainer) -> Iterator[None]:
     """A new model may have zeros that shut a way which training will open, as in a convolution's kernel."""
-    parts = [
-        values(p.detach()) for p in trainer.model.parameters() if trainer.settings.draws_weights and p.requires_grad
-    ]
+    trained = (p for p in trainer.model.parameters() if p.requires_grad and trainer.settings.draws_weights)
+    parts = [values(p.detach()) for p in trained]
     zeros = [(part, mask) for part in parts if (mask := part == 0).any()]
     for part, mask in zeros:
         part.masked_fill_(mask, 0.05)
