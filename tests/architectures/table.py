@@ -8,21 +8,23 @@ from tests.architectures.trials import CELLS
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 PASS = "yes"
-_REFUSALS = {  # A word that the page explains, and the error that it stands for. Any other error is a failure.
-    "not causal": "a token's logits depend on later tokens or on other samples",
-    "no plan": "has no tensor plan",
-    "no layers": "need experts in transformers' common convention",
-    "no logits": "gives no router logits",
+_REFUSALS = {  # An error, and the word for it that the page explains. Any other error is a failure.
+    "a token's logits depend on later tokens or on other samples": "not causal",
+    "Spola needs a causal language model": "not causal",
+    "has no tensor plan": "no plan",
+    "does not run when it is split by its own tensor plan": "bad plan",
+    "need experts in transformers' common convention": "no layers",
+    "gives no router logits": "no logits",
 }
 _START = "<!-- Written by `make architectures-table`. -->"
 
 
 def refusal(message):
-    return next((word for word, text in _REFUSALS.items() if text in message and "Traceback" not in message), None)
+    return next((word for text, word in _REFUSALS.items() if text in message and "Traceback" not in message), None)
 
 
 def page_with(results):
-    trained = sum(outcomes["Step"] not in _REFUSALS for outcomes in results.values())
+    trained = sum(outcomes["Step"] not in _REFUSALS.values() for outcomes in results.values())
     rows = [["Model type", *CELLS], ["---"] * (len(CELLS) + 1)]
     rows += [[f"`{kind}`", *outcomes.values()] for kind, outcomes in results.items()]
     version = transformers.__version__

@@ -106,15 +106,16 @@ class Adapters:
         return {name.removesuffix(".weight"): self.tokens[name] for name in first.values()}
 
     def for_peft(
-        self, renamed: Callable[[str], str], dtype: torch.dtype | None, *, meta: bool
+        self, renamed: Callable[[str], str], key_for: Callable[[str], str], dtype: torch.dtype | None, *, meta: bool
     ) -> Iterator[tuple[str, torch.Tensor]]:
         # PEFT wraps an experts module once for each of its weights, the first innermost.
         owners = [one["weight"].rpartition(".")[0] for one in self.adapted]
         for place, (owner, one) in enumerate(zip(owners, self.adapted, strict=True)):
             a, b = self._factors(one, dtype, meta)
-            prefix = _PEFT_MODEL + renamed(owner) + ".base_layer" * owners[place + 1 : place + 3].count(owner)
-            yield f"{prefix}.lora_A.weight", a.flatten(0, -2)  # For experts, these undo `by_expert`.
-            yield f"{prefix}.lora_B.weight", b.permute(1, 2, 0).flatten(1) if b.ndim == 3 else b
+            layer = renamed(owner) + ".base_layer" * owners[place + 1 : place + 3].count(owner)
+            # For experts, these undo `by_expert`.
+            yield _PEFT_MODEL + key_for(f"{layer}.lora_A.weight"), a.flatten(0, -2)
+            yield _PEFT_MODEL + key_for(f"{layer}.lora_B.weight"), b.permute(1, 2, 0).flatten(1) if b.ndim == 3 else b
         for layer, keys in self.token_layers().items():
             rows = self._reader.read_or_meta(keys[TOKEN_ROWS], meta).to(dtype)
             yield f"{_PEFT_MODEL}{renamed(layer)}.token_adapter.trainable_tokens_delta", rows
@@ -128,10 +129,7 @@ class AdapterExport:
     """Making one raises for whatever would stop the writing."""
 
     def __init__(self, reader: Reader, dtype: torch.dtype | None = None, base: str | None = None) -> None:
-        from spola.models.pretrained.language_model import with_prefix
-
-        adapters, prefixes = Adapters(reader), _saved_prefixes(reader, base)
-        renamed = partial(with_prefix, prefixes=prefixes)
+        adapters, (renamed, key_for) = Adapters(reader), _spelling(reader, base)
         adapters.require_exportable()
         targets = {
             renamed(one["weight"]).removesuffix("" if one["is_parameter"] else ".weight"): one
@@ -164,7 +162,7 @@ class AdapterExport:
             config["trainable_token_indices"] = ids
         self._files = {name: data for name, data in reader.files().items() if name not in (CONFIG, ORIGIN)}
         self._files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
-        self._tensors = partial(adapters.for_peft, renamed, dtype)
+        self._tensors = partial(adapters.for_peft, renamed, key_for, dtype)
         self._outlines = dict(self._tensors(meta=True))
 
     def write(self, folder: Folder) -> list[str]:
@@ -175,15 +173,20 @@ class AdapterExport:
         return [ADAPTER_WEIGHTS, *self._files]
 
 
-def _saved_prefixes(reader: Reader, base: str | None) -> dict[str, str]:
-    """An adapter is to fit the class that its base's config names, which may hold the trained one."""
+def _spelling(reader: Reader, base: str | None) -> tuple[Callable[[str], str], Callable[[str], str]]:
+    """An adapter is to fit the class that its base's config names, which may hold the trained one.
+
+    Gives what that class calls a trained layer, and the key that PEFT, which renames as transformers does, loads there.
+    """
     from spola.checkpoint.export_config import parse, skeleton
-    from spola.models.pretrained.language_model import saved_prefixes
+    from spola.models.pretrained.language_model import is_multimodal, saved_model, saved_prefixes, with_prefix
+    from spola.models.pretrained.saved_layout import before_renaming
 
     origin, config = Origin.of(reader, base), json.loads(reader.files().get(CONFIG, "{}"))
-    if origin is None or config.get("model_type") in (None, origin.config.get("model_type")):
-        return {}
-    return saved_prefixes(skeleton(config), parse(origin.config))
+    if origin is None or not config or not is_multimodal(whole := parse(origin.config)):
+        return str, str
+    prefixes = saved_prefixes(skeleton(config), whole)
+    return partial(with_prefix, prefixes=prefixes), before_renaming(saved_model(whole))
 
 
 def export_adapter(

@@ -4,6 +4,9 @@ A decode step costs one read of its weights. Attention and the output head are o
 would otherwise read whole.
 """
 
+import dis
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +21,6 @@ from spola.models.expert_layer import expert_layer
 from spola.parallel.plan.tensor_plan import match_plan
 
 _BY_HEADS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
-_READ_BY_PARENT = {"dt_proj"}  # Mamba layers multiply with its weight themselves.
 _BLOCKING = dist.AllreduceOptions()
 _BLOCKING.asyncOp = False
 
@@ -86,9 +88,18 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
     for parent in list(model.modules()):
         if not any(map(expert_layer, parent.children())):
             for name, child in parent.named_children():
-                if type(child) is nn.Linear and name not in _READ_BY_PARENT:
+                if type(child) is nn.Linear and name not in _weights_read_by(type(parent)):
                     part = ColumnParallel(child, group) if group.size() > 1 else LinearShard(*_rows(child, slice(None)))
                     setattr(parent, name, part)
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> set[str]:
+    """The children whose `weight` the methods of a class use themselves, as Mamba layers and some routers do."""
+    methods = (inspect.unwrap(method) for name, method in inspect.getmembers(kind, inspect.isfunction) if name != "__init__")
+    names = [step.argval if step.opname == "LOAD_ATTR" else None for one in methods for step in dis.get_instructions(one)]
+    chains = zip(names, names[1:], names[2:], strict=False)
+    return {child for child, leaf, then in chains if child and leaf == "weight" and then not in ("dtype", "device")}
 
 
 def _rows(linear: nn.Linear, rows: slice) -> tuple[Tensor, Tensor | None]:

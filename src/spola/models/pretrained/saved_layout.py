@@ -101,11 +101,21 @@ class SavedLayout:
         tensors = self._convert(converter, first)
         if tensors.keys() != source.key_of.keys():
             return dict(weights)
-        return {source.key_of[name]: tensor for name, tensor in tensors.items()}
+        return {source.key_of[name]: self._as_saved(source.key_of[name], tensor) for name, tensor in tensors.items()}
+
+    def _as_saved(self, key: str, tensor: Tensor) -> Tensor:
+        """transformers transposes some weights only if their shape asks for it, and so never transposes them back."""
+        shape = self.outlines[key].shape
+        return tensor.mT if tensor.ndim == 3 and tensor.shape != shape and tensor.mT.shape == shape else tensor
 
     def _convert(self, converter: Any, name: str) -> dict[str, Tensor]:
         converted = converter.convert(name, model=self._model, config=getattr(self._model, "config", None))
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+    def converted_whole(self) -> set[str]:
+        """The weights that a converter makes from tensors which each hold all experts."""
+        converted = (source for source in self.sources if source.converter)
+        return {source.name for source in converted if all(len(keys) == 1 for keys in source.keys.values())}
 
     @cached_property
     def float32_keys(self) -> set[str]:
@@ -134,3 +144,18 @@ class SavedLayout:
     def _unexpected(self) -> set[str]:
         unexpected = unexpected_among(self._model, {*self.left_over, *self.left_over.values()})
         return {key for key, name in self.left_over.items() if key in unexpected and name in unexpected}
+
+
+def before_renaming(model: PreTrainedModel) -> Callable[[str], str]:
+    """Gives, for a name in `model`, a key that the renamings of transformers' loader turn into that name.
+
+    Most leave the model's own names alone. A few add a part once more, and need the name without it.
+    """
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+
+    def key_for(name: str) -> str:
+        parts = name.split(".")
+        shorter = (".".join(parts[:place] + parts[place + 1 :]) for place in range(len(parts)))
+        return next((key for key in (name, *shorter) if apply_renamings(key, renamings) == name), name)
+
+    return key_for

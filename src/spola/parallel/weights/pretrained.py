@@ -48,7 +48,9 @@ class Pretrained:
         for name in layout.float32_weights() if self.keeps_float32 else ():
             tensors[name].data = tensors[name].float()
         del tensors
-        replace_parameters(model, lambda name, p: apply_cut(p, cuts[name].gathered, mesh) if cuts[name].expert else p)
+        # A converter of fused experts may look at the whole weight's shape, so those are cut when they arrive.
+        sliced = {name for name, cut in cuts.items() if cut.expert} - layout.converted_whole()
+        replace_parameters(model, lambda name, p: apply_cut(p, cuts[name].gathered, mesh) if name in sliced else p)
         growing: set[str] = set()
         if self.vocabulary > self.config.get_text_config().vocab_size:  # The loader must expect the saved shapes.
             growing = growing_parameters(saved := meta_model(self.config, self.dtype), model)

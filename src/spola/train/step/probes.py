@@ -5,6 +5,7 @@ expert, so both passes multiply the same rows in the same places, and the other 
 see the swapped ones.
 """
 
+import re
 import contextlib
 from collections.abc import Iterator
 
@@ -23,7 +24,15 @@ _LONGEST_EXAMPLE = 136  # Some layers pool 128 tokens before they let a later on
 def require_causal(trainer: Trainer) -> None:
     """Refuses a model whose tokens see later ones, since it would learn to copy them. Collective."""
     positions = torch.arange(2 * _WATCHED)
-    changes = _changes(trainer, positions, swapped=positions >= _WATCHED)
+    try:
+        changes = _changes(trainer, positions, swapped=positions >= _WATCHED)
+    except RuntimeError as error:
+        if trainer.mesh.degrees.tensor == 1 or not re.search(r"\b(size|shape)s?\b", str(error)):
+            raise
+        raise ValueError(
+            f"{type(trainer.model).__name__} does not run when it is split by its own tensor plan ({error}). "
+            "Train it without --tensor-parallel."
+        ) from error
     # The median, with room for rounding: a layer may scale a whole chunk, and a near tie then goes to another expert.
     if changes.median(1).values.max() > max(1e-4, 8 * torch.finfo(getattr(torch, trainer.settings.dtype)).eps):
         raise ValueError(
