@@ -8,7 +8,7 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from spola.data import Batch
-from spola.train.step.evaluate import require_examples_apart
+from spola.train.step.probes import packing_leak
 from tests.parallel.models import _COMMON, ARCHITECTURES, drawn, own_part, tiny_config
 from tests.train.trainers import make_trainer
 
@@ -85,7 +85,7 @@ def test_a_packed_batch_gives_the_loss_and_gradients_of_its_examples_one_by_one(
         rows = torch.stack([exchange.stats().rows for exchange in trainer.exchanges])
         dist.all_reduce(rows)
         assert rows.tolist() == trainer.objective.counts.tolist() == counts.tolist(), "padding visits no expert"
-    require_examples_apart(trainer)
+    assert packing_leak(trainer) is None
 
 
 @pytest.mark.ranks(1, 3, backend="spola")
@@ -131,14 +131,6 @@ def test_a_batch_of_prompts_or_of_padding_alone_stays_finite(balance):
         result = trainer.step(batch, 0.1)
         assert result.is_finite
         assert result.loss == 0
-
-
-def test_a_model_that_carries_state_from_one_example_to_the_next_cannot_pack():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = AutoConfig.for_model("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"], **sizes)
-    config.update({"vocab_size": 16, "initializer_range": 0.2})
-    with pytest.raises(ValueError, match="--no-pack"):
-        require_examples_apart(make_trainer(config))
 
 
 @pytest.mark.ranks(1, backend="spola")
