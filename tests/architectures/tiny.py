@@ -35,7 +35,13 @@ _SIZES = {  # The first pattern that matches a field's name gives its largest va
     r"adapter_.*(dim|size)|.*output_(dim|size)|.*input_dim|decoder_dim": 32,
     r"max_position_embeddings|model_max_length|num_position_embeddings|position_embedding_size": 256,
 }
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64, "indexer_compress_ratio": 4}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+}
 _LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "n_layers_per_attn_res_block": 1, "loop_num_passes": 2}
 
 

@@ -1,7 +1,6 @@
 """A run's export looks like the model that it began from. `make test-architectures` has every architecture."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -72,7 +71,8 @@ def test_a_prediction_layer_is_carried_over_and_a_new_model_claims_none(tmp_path
     trials = Trials("glm4_moe", tmp_path)
     change_config(trials.source, num_nextn_predict_layers=1)
     source = change_tensors(
-        trials.source, lambda own: {key.replace("layers.1.", "layers.2."): own[key] for key in own if "layers.1." in key}
+        trials.source,
+        lambda own: {key.replace("layers.1.", "layers.2."): own[key] for key in own if "layers.1." in key},
     )
     run = trials.train("out")
     assert config_of(run)["num_nextn_predict_layers"] == 1

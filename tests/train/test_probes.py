@@ -1,9 +1,7 @@
 """The trials before a run's first step, on new models, whose leaks are the smallest."""
 
 import pytest
-import torch
 from torch import nn
-from transformers import AutoConfig
 
 from spola.train.step.probes import packing_leak, require_causal
 from tests.architectures.tiny import tiny_config
@@ -21,7 +19,9 @@ def test_the_least_leak_from_one_packed_example_to_the_next_is_found(kind):
 def _carry_state(model, *, takes_boundaries):
     """Adds a little of each token's embedding to the next one's, as a convolution does."""
     given = {}
-    model.register_forward_pre_hook(lambda _, args, kwargs: given.update(seq_idx=kwargs.get("seq_idx")), with_kwargs=True)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: given.update(seq_idx=kwargs.get("seq_idx")), with_kwargs=True
+    )
 
     def mix(_module, _args, output):
         before = nn.functional.pad(output, (0, 0, 1, -1))

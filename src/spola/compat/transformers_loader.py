@@ -1,6 +1,5 @@
 """Drives transformers' own loader by hand, so that it fills a model whose parameters are DTensors already."""
 
-from torch.distributed.tensor import DTensor
 import contextlib
 import os
 from types import SimpleNamespace
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig, _get_resolved_checkpoint_files
 from transformers.utils.hub import cached_file
@@ -67,7 +67,9 @@ def load_weights(
         if keys:
             listed = ", ".join(sorted(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
             raise ValueError(f"The weights of {name} do not fit its config.json. These tensors {fault}: {listed}.")
-    for module in model.modules():  # The rules would run on their loaded weights too, and not all of them take DTensors.
+    for (
+        module
+    ) in model.modules():  # The rules would run on their loaded weights too, and not all of them take DTensors.
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         if any(isinstance(tensor, DTensor) for tensor in own) and not any(tensor.is_meta for tensor in own):
             mark_initialised(module)

@@ -96,8 +96,12 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
 @functools.cache
 def _weights_read_by(kind: type) -> set[str]:
     """The children whose `weight` the methods of a class use themselves, as Mamba layers and some routers do."""
-    methods = (inspect.unwrap(method) for name, method in inspect.getmembers(kind, inspect.isfunction) if name != "__init__")
-    names = [step.argval if step.opname == "LOAD_ATTR" else None for one in methods for step in dis.get_instructions(one)]
+    methods = (
+        inspect.unwrap(method) for name, method in inspect.getmembers(kind, inspect.isfunction) if name != "__init__"
+    )
+    names = [
+        step.argval if step.opname == "LOAD_ATTR" else None for one in methods for step in dis.get_instructions(one)
+    ]
     chains = zip(names, names[1:], names[2:], strict=False)
     return {child for child, leaf, then in chains if child and leaf == "weight" and then not in ("dtype", "device")}
 

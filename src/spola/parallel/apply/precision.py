@@ -1,6 +1,5 @@
 """Mixed precision for a model whose training loop knows nothing of it."""
 
-from spola.models.expert_layer import expert_layer
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spola.compat.tensors import tree_map_only
+from spola.models.expert_layer import expert_layer
 from spola.models.wrapping import wrap_forward
 from spola.parallel.weights.cutting import replace_parameters
 

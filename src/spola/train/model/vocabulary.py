@@ -1,10 +1,10 @@
 """Which of a tokenizer's tokens a run adds to its model, and at which of them the model learns to stop."""
 
-from huggingface_hub.errors import StrictDataclassFieldValidationError
 import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from spola.checkpoint import CheckpointError, Checkpoints

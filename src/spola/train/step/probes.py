@@ -5,8 +5,8 @@ expert, so both passes multiply the same rows in the same places, and the other 
 see the swapped ones.
 """
 
-import re
 import contextlib
+import re
 from collections.abc import Iterator
 
 import torch
