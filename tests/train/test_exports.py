@@ -50,7 +50,8 @@ def test_towers_and_the_files_beside_the_weights_are_carried_over(tmp_path):
     change_config(trials.source, auto_map={"AutoModel": "code.Model"})
     run, source = trials.same_step("out"), load_file(trials.source / "model.safetensors")
     tower = [key for key in source if "visual" in key]
-    assert tower and all(torch.equal(run.weights()[key], source[key]) for key in tower)
+    assert tower
+    assert all(torch.equal(run.weights()[key], source[key]) for key in tower)
     assert {name: run.read(f"model/{name}") for name in files} == files
 
     trials.source.rename(moved := tmp_path / "moved")
@@ -77,7 +78,8 @@ def test_a_prediction_layer_is_carried_over_and_a_new_model_claims_none(tmp_path
     run = trials.train("out")
     assert config_of(run)["num_nextn_predict_layers"] == 1
     kept = {key for key, tensor in run.weights().items() if torch.equal(tensor, source[key])}
-    assert kept >= {key for key in source if "layers.2." in key} and "model.norm.weight" not in kept
+    assert kept >= {key for key in source if "layers.2." in key}
+    assert "model.norm.weight" not in kept
     assert config_of(trials.train("new", from_scratch=True))["num_nextn_predict_layers"] == 0
 
 

@@ -53,7 +53,7 @@ class ExpertLayer:
         self.tensor_group: dist.ProcessGroup | None = None
         """Ranks that hold the same tokens. Each sends only a share of them, so every token is computed once."""
         self.on_routing: Callable[[Tensor, Tensor], Tensor] | None = None
-        """Sees each call's expert ids and weights [T, K], and gives the ids to send: -1 keeps a token from the experts."""
+        """Sees each call's expert ids and weights [T, K], and gives the ids to send: -1 sends a token nowhere."""
         self.replay: RoutingReplay | None = None
 
     def connect(self, exchange: Exchange, mesh: DeviceMesh | None, tensor_group: dist.ProcessGroup | None) -> None:
