@@ -89,7 +89,8 @@ def test_the_config_keeps_its_spelling(tmp_path, from_scratch):
     old = {"rope_theta": 5e5, "num_experts": 4, "torch_dtype": "float32", "transformers_version": "4.51.0"}
     written = change_config(trials.source, ["rope_parameters", "num_local_experts", "dtype"], **old)
     exported = config_of(trials.train("out", from_scratch=from_scratch))
-    assert exported == written | {"eos_token_id": exported["eos_token_id"]}
+    from_tokenizer = ["eos_token_id", "pad_token_id"] if from_scratch else ["eos_token_id"]
+    assert exported == written | {name: exported[name] for name in from_tokenizer}
 
 
 def test_a_new_model_from_a_quantised_config_is_not_labelled_so(tmp_path):

@@ -87,8 +87,9 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
             setattr(attention, name, part)
     for parent in list(model.modules()):
         if not any(map(expert_layer, parent.children())):
+            kind: type = type(parent)
             for name, child in parent.named_children():
-                if type(child) is nn.Linear and name not in _weights_read_by(type(parent)):
+                if type(child) is nn.Linear and name not in _weights_read_by(kind):
                     part = ColumnParallel(child, group) if group.size() > 1 else LinearShard(*_rows(child, slice(None)))
                     setattr(parent, name, part)
 

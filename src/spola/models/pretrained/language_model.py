@@ -20,7 +20,7 @@ _AUTO_CLASSES = (
 def has_language_model(config: PreTrainedConfig) -> bool:
     """Whether a class of transformers writes text with it, token by token and with no encoder."""
     causal, *multimodal = (mapping.get(type(config), None) for _, mapping in _AUTO_CLASSES)
-    writes = any(kind and issubclass(kind, GenerationMixin) for kind in multimodal)
+    writes = any(isinstance(kind, type) and issubclass(kind, GenerationMixin) for kind in multimodal)
     return bool(causal) or (writes and not config.is_encoder_decoder)
 
 

@@ -16,15 +16,18 @@ _ENDS, _NEEDS_WHOLE = "spola: sums the peers' gradients", "spola: needs a whole 
 
 def mark_summed(tensor: Tensor) -> Tensor:
     """The peers' parts of this tensor's gradient come together in its backward."""
-    if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
-        tensor.grad_fn.metadata[_ENDS] = True
-    return tensor
+    return _mark(tensor, _ENDS)
 
 
 def mark_whole(tensor: Tensor) -> Tensor:
     """Every peer must get the whole gradient of this tensor."""
+    return tensor if torch.compiler.is_compiling() else _mark(tensor, (_NEEDS_WHOLE, tensor.output_nr))
+
+
+def _mark(tensor: Tensor, mark: object) -> Tensor:
     if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
-        tensor.grad_fn.metadata[_NEEDS_WHOLE, tensor.output_nr] = True
+        node: Any = tensor.grad_fn
+        node.metadata[mark] = True
     return tensor
 
 
@@ -60,4 +63,4 @@ class PartialGradients:
     def _sum_gradient(self, leaf: object) -> None:
         if isinstance(leaf, nn.Parameter) and not isinstance(leaf, DTensor) and leaf not in self._summed:
             self._summed.add(leaf)
-            leaf.register_hook(self._total)  # type: ignore[no-untyped-call]
+            leaf.register_hook(self._total)

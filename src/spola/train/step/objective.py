@@ -139,7 +139,7 @@ class Objective:
         batch = batch.trimmed() if len(batch) else Batch.padding(1, 2)
         is_padded = bool((batch.positions < 0).any())
         targets = functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED)
-        inputs = self.inputs(batch) | {"output_router_logits": routes}
+        inputs: dict[str, Any] = self.inputs(batch) | {"output_router_logits": routes}
         targets, batch = targets.view_as(inputs["input_ids"]), batch.to(self._mesh.device)
         self.routing.padding = batch.positions.flatten() < 0 if is_padded else None
         results = self._fused_loss(inputs, targets.flatten()) if self.fuses_loss else None
