@@ -38,6 +38,19 @@ def test_a_base_model_that_is_taught_a_template_stops(inputs, tmp_path, capfd):
     assert capfd.readouterr().out == "At six.\n"
 
 
+def test_the_export_has_the_tokenizers_own_files_until_the_run_changes_them(runs, inputs, tmp_path):
+    base = save_model(tmp_path / "base", byte_tokenizer())
+    written = json.loads((base / "tokenizer_config.json").read_text()) | {"chat_template": "{{ messages }}"}
+    (base / "tokenizer_config.json").write_text(json.dumps(written, indent=7))
+    flags = {"model": base, "from_scratch": None, "steps": 1, "ranks": 1}
+    assert runs.train(**flags).read("model/tokenizer_config.json") == (base / "tokenizer_config.json").read_bytes()
+
+    flags |= {"data": inputs / "chats.jsonl", "chat_template": inputs / "template.jinja", "seq_len": 64}
+    taught = runs.elsewhere(tmp_path / "taught").train(**flags)
+    assert written.keys() - json.loads(taught.read("model/tokenizer_config.json")).keys() == {"chat_template"}
+    assert AutoTokenizer.from_pretrained(taught.out / "model").chat_template == (inputs / "template.jinja").read_text()
+
+
 def test_a_new_model_names_the_end_token_of_a_lone_tokenizer_file(runs, tmp_path):
     (tokenizer := byte_tokenizer()).add_special_tokens({"eos_token": "<|endoftext|>"})
     tokenizer.backend_tokenizer.save(str(tmp_path / "mine.json"))
