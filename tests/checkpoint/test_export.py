@@ -50,7 +50,9 @@ def test_an_export_is_what_save_pretrained_writes_and_gives_the_same_logits(tmp_
     model.save_pretrained(tmp_path / "theirs")
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (ours, theirs)), rtol=0, atol=0)
-    assert json.loads((ours / "config.json").read_text()) == json.loads((theirs / "config.json").read_text())
+    no_prediction_layer = {"num_nextn_predict_layers": 0} if kind == "deepseek_v3" else {}  # It claims one by default.
+    ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in (ours, theirs))
+    assert ours == theirs | no_prediction_layer
 
 
 def test_a_large_model_goes_into_several_files_a_layer_at_a_time(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import spola
 SOURCE = Path(spola.__file__).parent
 PUBLIC_IN_PYTHON = {"_asdict", "_replace", "_exit", "_current_frames"}
 OURS_AS_TEXT = {
+    "_config",
     "_core",
     "_gather_output",
     "_split_input",

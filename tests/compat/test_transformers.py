@@ -43,7 +43,8 @@ def test_a_model_names_its_blocks_its_float32_tensors_and_its_tensor_plan():
     model = new("deepseek_v3")
     assert list(transformers_models.block_class_names(model)) == [type(model.model.layers[0]).__name__]
     assert "e_score_correction_bias" in transformers_models.float32_patterns(model)
-    assert transformers_models.own_tensor_plan(new("mixtral"))["model.layers.*.self_attn.o_proj"] == "rowwise"
+    assert transformers_models.router_classes(mixtral := new("mixtral")) == (type(mixtral.model.layers[0].mlp.gate),)
+    assert transformers_models.own_tensor_plan(mixtral)["model.layers.*.self_attn.o_proj"] == "rowwise"
 
 
 def test_the_rules_draw_a_weight_unless_it_is_marked():
@@ -85,7 +86,7 @@ def test_the_loader_gives_what_from_pretrained_does_and_sets_each_parameter_itse
         assert not [t for t in set(threading.enumerate()) - threads if "ThreadPool" in t.name], "it reads ahead"
 
     with register_module_parameter_registration_hook(note):
-        transformers_loader.load_weights(model, "it", files, torch.device("cpu"), torch.bfloat16)
+        transformers_loader.load_weights(model, "it", files, torch.device("cpu"), torch.bfloat16, set())
     expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert arrived >= set(map(id, model.parameters()))
     for listing in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
