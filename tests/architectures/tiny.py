@@ -42,6 +42,11 @@ _INDEXER = {
     "indexer_budget": 64,
     "indexer_compress_ratio": 4,
 }
+_EQUAL_PROJECTIONS = (
+    "nemotron3_5_transcribe_asr_audio",
+    "nemotron3_5_transcribe_word_timestamp",
+    "nemotron3_diarization_audio",
+)
 _LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "n_layers_per_attn_res_block": 1, "loop_num_passes": 2}
 
 
@@ -70,8 +75,7 @@ _CHANGES = {  # What the rules cannot know, and options that are off by default 
     "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "mlp_only_layers": [0], "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mistral_large4_text": {"kv_source_layers": [0, 1]},
-    "nemotron3_5_transcribe_asr_audio": {"num_key_value_heads": 4},  # Its files fuse three projections of one size.
-    "nemotron3_diarization_audio": {"num_key_value_heads": 4},
+    **{tower: {"num_key_value_heads": 4} for tower in _EQUAL_PROJECTIONS},
     "olmoe": {"clip_qkv": 1.0},
     "phimoe": {"router_jitter_noise": 0.0},  # In training it would draw which experts a token gets.
     "qwen3_omni_moe": {"enable_audio_output": False},

@@ -93,6 +93,11 @@ def test_the_loader_gives_what_from_pretrained_does_and_sets_each_parameter_itse
         torch.testing.assert_close(dict(listing(model)), dict(listing(expected)), rtol=0, atol=0)
 
 
+def test_a_class_knows_some_keys_to_pass_over():
+    keys = {"model.layers.61.input_layernorm.weight", "model.layers.7.input_layernorm.weight"}
+    assert transformers_loader.unexpected_among(new("deepseek_v3"), keys) == {"model.layers.7.input_layernorm.weight"}
+
+
 def test_a_url_is_spelt_as_its_file_system_lists_it():
     fs = fsspec.filesystem("memory")
     fs.touch("memory://spelling/file")

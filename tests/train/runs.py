@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import spola.train.run  # noqa: F401  (imported once, before any fork)
 from spola.cli import main
+from spola.launch.local import end_openmp_threads
 from tests.data.chats import TEMPLATE, chat, write_records
 from tests.parallel.models import tiny_config
 
@@ -68,6 +69,7 @@ class Runs:
 
     def start(self, **flags):
         """The command as a process of its own."""
+        end_openmp_threads()
         process = get_context("fork").Process(target=main, args=(self.words(**flags),))
         process.start()
         return process

@@ -40,12 +40,16 @@ class _Rank(NamedTuple):
     outcome: Connection
 
 
+def end_openmp_threads() -> None:
+    """Before a fork. They do not survive one, and a child would wait for them for ever. They restart on next use."""
+    ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_HARD)
+
+
 def run_on_local_ranks(program: Program, count: int) -> Any:
     """Gives rank 0's result."""
     require_local_ranks(count)
     program = dataclasses.replace(program, threads=program.threads or Cores.read().threads(count))
-    # OpenMP's threads do not survive a fork, and a child would wait for them for ever. They restart on next use.
-    ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_HARD)
+    end_openmp_threads()
     ranks: list[_Rank] = []
     received: list[int] = []
     # The store has no name, so that not even SIGKILL leaves it behind.
