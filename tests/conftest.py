@@ -14,6 +14,7 @@ import tempfile
 
 import pytest
 
+from spola.launch.local import end_openmp_threads
 from tests.ranks import Ranks
 from tests.s3 import endpoint  # noqa: F401  (a fixture)
 
@@ -75,3 +76,9 @@ def pytest_pyfunc_call(pyfuncitem):
         groups.pop(group).close()  # Its ranks may be out of step.
         raise
     return True
+
+
+@pytest.fixture(autouse=True)
+def _no_openmp_threads():
+    """Many tests fork, and whether earlier ones in this process have started such threads is left to chance."""
+    end_openmp_threads()
