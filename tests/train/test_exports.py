@@ -35,6 +35,7 @@ def config_of(run):
         ("granitemoehybrid", "New"),  # Its config has an infinity.
         ("qwen3_5_moe", "LoRA"),  # Its causal class has other names than its files.
         ("glm4_moe", "Tensor"),  # Its plan leaves out the norms of its heads.
+        ("glm5_next", "Tensor"),  # Its latent attention has no rotary channels.
         ("jetmoe", "Sequence"),  # It has its own name for the balance loss's weight.
     ],
 )

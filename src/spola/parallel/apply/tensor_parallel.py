@@ -91,7 +91,8 @@ def _embed(layer: nn.Embedding, forward: _Forward, how: Style, peers: DeviceMesh
 def _share_rotary_keys(forward: _Forward, rotary: int, peers: DeviceMesh, x: Tensor) -> Tensor:
     """In latent attention the last channels go to every peer's heads without passing a cut layer."""
     y = forward(x)
-    return mark_summed(torch.cat([y[..., :-rotary], _SumBackward.apply(y[..., -rotary:], peers.get_group())], -1))
+    latent, keys = y.split([y.shape[-1] - rotary, rotary], -1)  # There may be none.
+    return mark_summed(torch.cat([latent, _SumBackward.apply(keys, peers.get_group())], -1))
 
 
 def _local_parameters(layer: nn.Module, **others: None) -> AbstractContextManager[None]:
