@@ -6,8 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spola.checkpoint import export_model
+from spola.checkpoint import export_adapter, export_model
 from spola.checkpoint.export_weights import ExportWeights
+from spola.checkpoint.origin import ORIGIN
+from spola.checkpoint.reader import Reader
+from spola.cli import main
+from spola.data import byte_tokenizer
 from tests.architectures.trials import CELLS, Trials
 
 
@@ -45,7 +49,12 @@ def test_an_architecture_matches_plain_transformers(tmp_path, kind, cell):
 
 def test_towers_and_the_files_beside_the_weights_are_carried_over(tmp_path):
     trials = Trials("qwen3_vl_moe", tmp_path)
-    files = {"preprocessor_config.json": b'{"size": 7}', "LICENSE": b"Free.", "code.py": b"raise SystemExit"}
+    files = {
+        "preprocessor_config.json": b'{"size": 7}',
+        "LICENSE": b"Free.",
+        "code.py": b"raise SystemExit",
+        "processor_config.json": b"",
+    }
     for name, data in files.items():
         (trials.source / name).write_bytes(data)
     change_config(trials.source, auto_map={"AutoModel": "code.Model"})
@@ -57,10 +66,43 @@ def test_towers_and_the_files_beside_the_weights_are_carried_over(tmp_path):
 
     trials.source.rename(moved := tmp_path / "moved")
     checkpoint = run.out / "checkpoints/step-00000001"
-    with pytest.raises((OSError, ValueError), match="base"):
+    with pytest.raises(ValueError, match=r"which is gone. Say where .* with base.* Or leave out .*visual.* text_only"):
         export_model(checkpoint, tmp_path / "again")
+    main(["export", str(run.out), "--text-only", "--out", str(tmp_path / "text")])
+    assert load_file(tmp_path / "text/model.safetensors").keys() == source.keys() - set(tower)
     export_model(checkpoint, tmp_path / "again", base=str(moved))
     assert (tmp_path / "again/model.safetensors").read_bytes() == run.read("model/model.safetensors")
+
+
+def test_a_stale_buffer_does_not_tie_an_export_to_its_source(tmp_path):
+    trials = Trials("qwen3_moe", tmp_path)
+    change_tensors(trials.source, lambda _: {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
+    run = trials.train("out")
+    trials.source.rename(tmp_path / "moved")
+    export_model(run.out / "checkpoints/step-00000001", tmp_path / "again")
+    assert (tmp_path / "again/model.safetensors").read_bytes() == run.read("model/model.safetensors")
+
+
+def test_a_checkpoint_that_does_not_keep_its_origin_takes_it_from_base(tmp_path, monkeypatch, capfd):
+    trials, files = Trials("qwen3_5_moe", tmp_path), Reader.files
+    full, lora = trials.train("full"), trials.train("lora", lora=2)
+    monkeypatch.setattr(
+        Reader, "files", lambda self: {name: data for name, data in files(self).items() if name != ORIGIN}
+    )
+    trials.source.rename(moved := tmp_path / "moved")
+    export_model(full.out / "checkpoints/step-00000001", tmp_path / "again", base=str(moved))
+    assert (tmp_path / "again/model.safetensors").read_bytes() == full.read("model/model.safetensors")
+    export_adapter(lora.out / "checkpoints/step-00000001", tmp_path / "adapter")
+    assert "so the export may not have its names" in capfd.readouterr().err
+
+
+def test_a_processors_template_outlasts_a_change_of_tokenizer(tmp_path):
+    trials, tokenizer = Trials("qwen3_vl_moe", tmp_path), byte_tokenizer()
+    tokenizer.save_pretrained(trials.source)
+    (trials.source / "chat_template.json").write_bytes(template := b'{"chat_template": "{{ messages }}"}')
+    tokenizer.add_tokens(["cde"])
+    tokenizer.save_pretrained(tmp_path / "more")
+    assert trials.train("out", tokenizer=tmp_path / "more").read("model/chat_template.json") == template
 
 
 def test_fused_experts_keep_the_orientation_of_their_source(tmp_path):

@@ -66,8 +66,9 @@ def base_files(entry: Mapping[str, Any], name: str | None) -> list[str]:
     try:
         found = weights_fingerprint(name)
     except (OSError, ValueError) as error:
+        cause = "is gone." if name.startswith("/") and not Path(name).exists() else f"cannot be read: {error}"
         raise ValueError(
-            f"The checkpoint takes its frozen weights from {name}, which cannot be read: {error} "
+            f"The checkpoint takes the weights that it did not train from {name}, which {cause} "
             f"Say where that model is now with {argument('base')}."
         ) from error
     if found != entry["weights"]:

@@ -28,14 +28,16 @@ _FILE_BYTES = 5 * 10**9
 class ModelExport:
     """Making one works out every file on the meta device, and raises for whatever would stop the writing."""
 
-    def __init__(self, reader: Reader, dtype: torch.dtype | None = None, base: str | None = None) -> None:
+    def __init__(
+        self, reader: Reader, dtype: torch.dtype | None = None, base: str | None = None, *, text_only: bool = False
+    ) -> None:
         self._files = reader.files()
         self._files.pop(ORIGIN, None)
         origin, model, config, follows_origin = Origin.of(reader, base), None, None, False
         if CONFIG in self._files:
             model, config, follows_origin = _configure(json.loads(self._files.pop(CONFIG)), reader, origin)
         weights = ExportWeights(reader, model, origin, dtype, base)
-        self._shards = _plan_shards(weights.pieces(follows_origin=follows_origin))
+        self._shards = _plan_shards(weights.pieces(follows_origin=follows_origin, carries=not text_only))
         outlines = {key: outline for _, own in self._shards.values() for key, outline in own.items()}
         if model is not None:
             weights.require_loadable(outlines)
@@ -50,9 +52,10 @@ class ModelExport:
             index = {"metadata": {"total_size": sizes.total()}, "weight_map": homes}
             self._files[INDEX] = json.dumps(index, indent=2).encode()
         if config is not None:
-            from spola.checkpoint.export_config import set_type
+            from spola.checkpoint.export_config import drop_claims, set_type
 
             floating = (kind for kind, _ in sizes.most_common() if kind.is_floating_point)
+            drop_claims(config, quantised=True, prediction_layers=not text_only)
             set_type(config, next(floating, torch.float32))
             self._files[CONFIG] = json.dumps(config, indent=2).encode()
 
@@ -103,7 +106,12 @@ def _plan_shards(pieces: list[Piece]) -> dict[str, tuple[list[Piece], dict[str, 
 
 @traced("export_model")
 def export_model(
-    checkpoint: PathLike, out: PathLike, *, dtype: torch.dtype | None = None, base: str | None = None
+    checkpoint: PathLike,
+    out: PathLike,
+    *,
+    dtype: torch.dtype | None = None,
+    base: str | None = None,
+    text_only: bool = False,
 ) -> list[str]:
     """Writes a checkpoint's model to the folder or URL `out` for transformers, and gives the files' names.
 
@@ -114,6 +122,7 @@ def export_model(
     If the checkpoint knows the saved model that its run began from, the export has that model's config, keys and
     float32 tensors, and carries over what the run did not load. LoRA adapters are merged into their weights, in
     float32. If the export needs tensors of a saved model that has since moved, `base` is where it is now.
+    `text_only` leaves out towers and prediction layers, and so needs no saved model after full fine-tuning.
 
     Example:
         from spola.checkpoint import export_model
@@ -124,7 +133,7 @@ def export_model(
     """
     reader = Reader(Folder(checkpoint))
     reader.check_files()
-    export = ModelExport(reader, dtype, base)
+    export = ModelExport(reader, dtype, base, text_only=text_only)
     if export.base == locate(str(out)):
         raise ValueError(f"{out} holds the frozen weights that {checkpoint} needs. Export to another folder.")
     return export.write(Folder(out))

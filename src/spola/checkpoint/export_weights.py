@@ -19,6 +19,8 @@ from spola.checkpoint.reader import Reader
 from spola.compat.transformers_models import float32_patterns
 from spola.models.expert_layer import expert_layer
 
+_RECOMPUTED = ("rotary_emb.inv_freq", ".position_ids")  # Buffers in old files, which nothing reads.
+
 Piece = Callable[[bool], dict[str, Tensor]]
 """Gives a few of the export's tensors, or if told True only their outlines."""
 
@@ -64,8 +66,8 @@ class ExportWeights:
                     f"gives {list(expected[name].shape)}."
                 )
 
-    def pieces(self, *, follows_origin: bool) -> list[Piece]:
-        """Without `follows_origin`, the keys are those of `save_pretrained`."""
+    def pieces(self, *, follows_origin: bool, carries: bool) -> list[Piece]:
+        """Without `follows_origin`, the keys are those of `save_pretrained`. It `carries` what the run did not load."""
         pieces: list[Piece] = []
         left = dict.fromkeys(name for name in self._shapes if name not in self._tied)
         if follows_origin and self._origin and self._origin.base:
@@ -76,8 +78,9 @@ class ExportWeights:
                 names[source].append(name)
                 left.pop(self._tied.get(name, name), None)
             pieces += [partial(self._as_in_origin, layout, source, own) for source, own in names.items()]
-            pieces += [partial(self._carried, layout, key) for key in layout.left_over]
-            self.reads_base |= bool(layout.left_over)
+            carried = [key for key in layout.left_over if carries and not key.endswith(_RECOMPUTED)]
+            pieces += [partial(self._carried, layout, key) for key in carried]
+            self.reads_base |= bool(carried)
         layers = defaultdict(list)  # transformers may fuse or split the tensors of one layer, never those of two.
         for name in left:
             numbered = re.match(r".*?\b\d+\.", name)
@@ -113,7 +116,12 @@ class ExportWeights:
     def _carried(self, layout: Any, key: str, meta: bool) -> dict[str, Tensor]:
         from spola.models.pretrained.vocabulary import grow
 
-        tensors = self._base_tensors  # Even for outlines, so that its absence shows first.
+        try:
+            tensors = self._base_tensors  # Even for outlines, so that its absence shows first.
+        except ValueError as error:
+            if "base" in self._reader.manifest:
+                raise
+            raise ValueError(f"{error} Or leave out {key} and the like with {argument('text_only')}.") from error
         tensor = layout.outlines[key] if meta else tensors.read(key)
         saved, grown = self._embeddings
         if tensor.shape == saved != grown and re.search("embed|head", key):  # A prediction layer has copies of them.

@@ -1,5 +1,6 @@
 """The files that a checkpoint keeps for its export: config, tokenizer, and what else lay beside the first weights."""
 
+import contextlib
 import json
 import re
 import tempfile
@@ -71,7 +72,8 @@ def _tokenizer_files(tokenizer: "PreTrainedTokenizerBase | None", name: str) -> 
         return ours
     changed = {file for file in ours.keys() | theirs.keys() if ours.get(file) != theirs.get(file)}
     if not ours or not all(file.endswith(".jinja") for file in changed):
-        return ours
+        has_template = any(file.endswith(".jinja") for file in ours)
+        return ours if has_template else ours | _read(name, [_PROCESSORS_TEMPLATE])
     files = ours | _read(name, (*_OF_TOKENIZERS, *_OF_VOCABULARIES, _PROCESSORS_TEMPLATE))
     if changed:  # Some tools would take these in place of the new chat_template.jinja.
         files.pop(_PROCESSORS_TEMPLATE, None)
@@ -83,7 +85,10 @@ def _tokenizer_files(tokenizer: "PreTrainedTokenizerBase | None", name: str) -> 
 
 def _named_code(name: str, configs: Iterable[bytes]) -> dict[str, bytes]:
     """The Python files that the configs' `auto_map` names for other tools, and those they import. None is run."""
-    maps = " ".join(str(fields.get("auto_map")) for fields in map(json.loads, configs) if isinstance(fields, dict))
+    maps = ""
+    for data in configs:
+        with contextlib.suppress(ValueError, AttributeError):  # Training does not read it, and it is copied as it is.
+            maps += str(json.loads(data).get("auto_map"))
     files: dict[str, bytes] = {}
     modules = re.findall(r"'(\w+)\.\w+'", maps)
     while found := _read(name, sorted({f"{module}.py" for module in modules} - files.keys())):

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from spola.arguments import argument
 from spola.checkpoint.base_model import describe_base, name_base
 from spola.checkpoint.reader import Reader
+from spola.terminal import say
 
 ORIGIN = "spola-origin.json"
 """Its name among a checkpoint's files. No export has it."""
@@ -40,13 +42,17 @@ class Origin:
         """A checkpoint that does not keep it may still name a base, which may have moved to `base`."""
         if (stored := reader.files().get(ORIGIN)) is not None:
             return Origin(**json.loads(stored))
-        if "base" not in reader.manifest:
+        if "base" not in reader.manifest and base is None:
             return None
         from spola.models.pretrained.hub import pin
 
+        name = pin(*name_base(reader.manifest.get("base", {}), base))
         try:
-            return Origin.read(pin(*name_base(reader.manifest["base"], base)), with_weights=True)
-        except (OSError, ValueError):  # An export that needs its weights says so.
+            return Origin.read(name, with_weights=True)
+        except (OSError, ValueError):  # An export that needs its weights raises.
+            say(
+                f"{name} cannot be read, so the export may not have its names. Say where it is with {argument('base')}."
+            )
             return None
 
     def to_json(self) -> bytes:

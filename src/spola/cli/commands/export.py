@@ -1,6 +1,7 @@
 """Turn a checkpoint into a folder that plain transformers loads, or into a LoRA adapter that PEFT loads."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import tyro
@@ -21,10 +22,12 @@ class Options:
     adapter: tyro.conf.FlagCreatePairsOff[bool] = False
     """Write only the LoRA adapter, for PEFT. Without this, it is merged into the model."""
     base: str | None = None
-    """Where the model that a LoRA run started from is now, if it has moved: a folder, or a Hub id with an optional
+    """Where the model that the run started from is now, if it has moved: a folder, or a Hub id with an optional
     @revision."""
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False
     """Write into a folder that is not empty, replacing the model in it."""
+    text_only: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Leave out the towers and prediction layers of the model that the run started from, as when that is lost."""
 
 
 def run(options: Options) -> None:
@@ -38,7 +41,7 @@ def run(options: Options) -> None:
     if Folder(options.out).names() and not options.overwrite:
         raise ValueError(f"{options.out} is not empty. Choose another --out, or pass --overwrite.")
     say(f"Exporting {checkpoint}")
-    export = export_adapter if options.adapter else export_model
+    export = export_adapter if options.adapter else partial(export_model, text_only=options.text_only)
     files = export(checkpoint, options.out, dtype=options.dtype and getattr(torch, options.dtype), base=options.base)
     if "config.json" not in files and not options.adapter:
         say("The model is not from transformers, so there are only weights and no config.json.")
