@@ -36,7 +36,7 @@ class Output:
         self.name = (settings.out or _default_name(settings)).rstrip("/")
         self.model = f"{self.name}/model"
         self.adapter = f"{self.name}/adapter" if settings.lora else None
-        self._base = settings.model
+        self._base = None if settings.from_scratch else settings.model
         self.folder = Folder(self.name)
         """Once it is claimed, rank 0 can change it only while the claim stands."""
         self.nearby = self.folder.local_path or Path("runs", self.name.rpartition("/")[2])
