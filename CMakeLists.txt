@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
 file(GLOB PRODUCTS csrc/kernels/*.cpp csrc/products/*.cpp)
-file(GLOB LAYERS csrc/layers/*.cpp)
+file(GLOB LAYERS csrc/layers/*.cpp csrc/quantised/*.cpp)
 nanobind_add_module(_core NOMINSIZE csrc/python/module.cpp csrc/python/training.cpp csrc/decode/decode.cpp ${PRODUCTS} ${LAYERS})
 target_include_directories(_core PRIVATE csrc)
 # Results must have the same bits on every processor, so no multiply and add are fused. Integer reductions wrap around.

@@ -17,8 +17,17 @@ constexpr size_t kOneRow[] = {1};
 
 Floats multiply(const Matrix& matrix, const Floats& rows, int threads, std::span<const size_t> counts = kOneRow) {
   Floats out(std::reduce(counts.begin(), counts.end()) * matrix.outputs);
-  GroupedProduct{out.data(), rows.data(), matrix.weights, matrix.type, matrix.outputs, matrix.inputs, counts}.run(
+  if (matrix.weights) {
+    GroupedProduct{out.data(), rows.data(), matrix.weights, matrix.type, matrix.outputs, matrix.inputs, counts}.run(
       threads);
+  } else {
+    stream_products(out.data(), rows.data(), matrix.quantised, counts, threads);
+  }
+  if (matrix.rank) {
+    const Floats narrow = multiply({matrix.a, Type::float32, matrix.rank, matrix.inputs, nullptr}, rows, threads, counts);
+    const Floats change = multiply({matrix.b, Type::float32, matrix.outputs, matrix.rank, nullptr}, narrow, threads, counts);
+    for (size_t i = 0; i < out.size(); ++i) out[i] += change[i];
+  }
   if (matrix.bias)
     for (size_t i = 0; i < out.size(); ++i) out[i] += matrix.bias[i];
   return out;

@@ -7,7 +7,7 @@
 
 #include <cstddef>
 
-#include "kernels/element.hpp"
+#include "quantised/matrix.hpp"
 
 namespace spola {
 
@@ -17,6 +17,9 @@ struct Matrix {
   Type type;
   size_t outputs, inputs;
   const float* bias;  // May be null.
+  std::span<const QuantisedMatrix> quantised = {};  // In place of `weights`, if those are null.
+  const float *a = nullptr, *b = nullptr;  // LoRA's [rank, inputs] and [outputs, rank], with its scale in either.
+  size_t rank = 0;
 };
 
 // What surrounds either half: RMS normalisation before it, and the residual connection after.

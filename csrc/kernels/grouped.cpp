@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "kernels/vectors.hpp"
+#include "kernels/view.hpp"
 #include "shm/copy.hpp"
 
 namespace spola {
@@ -19,18 +20,6 @@ template <class Set>
 constexpr int kTileRows = Set::kLanes == 16 ? 4 : 3;
 template <class Set>
 constexpr int kTilePanel = Set::kLanes == 16 ? 6 : 4;
-
-// Adds up the lanes of each vector, by the same tree for all. The totals end up side by side at the array's start.
-template <int kCount, int kWidth, class Vector, int... kLane>
-void add_lanes(Vector* sums, std::integer_sequence<int, kLane...> lanes) {
-  if constexpr (kWidth > 1) {
-    unrolled<(kCount + 1) / 2>([&](int i) {
-      const Vector &a = sums[2 * i], &b = sums[std::min(2 * i + 1, kCount - 1)];
-      sums[i] = __builtin_shufflevector(a, b, (2 * kLane)...) + __builtin_shufflevector(a, b, (2 * kLane + 1)...);
-    });
-    add_lanes<(kCount + 1) / 2, kWidth / 2>(sums, lanes);
-  }
-}
 
 // A block of rows and a panel of weights, over one pass's inputs.
 struct Pass {
@@ -140,45 +129,18 @@ void multiply(const GroupedProduct& product, size_t part, size_t parts) {
   }
 }
 
-using Share = void (*)(const GroupedProduct&, size_t, size_t);
-
-template <class T>
-[[gnu::flatten]] void on_baseline(const GroupedProduct& product, size_t part, size_t parts) {
-  multiply<Baseline, T>(product, part, parts);
-}
-
-#if defined(__x86_64__)
-template <class T>
-[[gnu::flatten, SPOLA_AVX2]] void on_avx2(const GroupedProduct& product, size_t part, size_t parts) {
-  multiply<Avx2, T>(product, part, parts);
-}
-
-template <class T>
-[[gnu::flatten, SPOLA_AVX512]] void on_avx512(const GroupedProduct& product, size_t part, size_t parts) {
-  multiply<Avx512, T>(product, part, parts);
-}
-#endif
-
-template <class T>
-Share widest([[maybe_unused]] int lanes) {
-#if defined(__x86_64__)
-  if (lanes >= Avx512::kLanes && Avx512::is_present()) return on_avx512<T>;
-  if (lanes >= Avx2::kLanes && Avx2::is_present()) return on_avx2<T>;
-#endif
-  return on_baseline<T>;
-}
-
 }  // namespace
 
 void GroupedProduct::run(int threads, int lanes) const {
-  Share share = nullptr;
-  if (type == Type::float32) share = widest<float>(lanes);
-  if (type == Type::bfloat16) share = widest<BFloat16>(lanes);
-  if (type == Type::float16) share = widest<Float16>(lanes);
-  if (!share) throw std::invalid_argument("Expected float32, bfloat16 or float16 weights.");
+  if (type != Type::float32 && type != Type::bfloat16 && type != Type::float16)
+    throw std::invalid_argument("Expected float32, bfloat16 or float16 weights.");
   // torch's threads: its OpenMP library is already loaded, and serves us too.
 #pragma omp parallel for num_threads(threads) if (threads > 1)
-  for (int part = 0; part < threads; ++part) share(*this, part, threads);
+  for (int part = 0; part < threads; ++part) {
+    with_single_or_half(type, [&]<class T>(T) {
+      with_widest(lanes, [&]<class Set>(Set) { multiply<Set, T>(*this, part, threads); });
+    });
+  }
 }
 
 }  // namespace spola

@@ -3,6 +3,7 @@
 // Vectors go by reference, because by value their calling convention would differ between the sets.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/element.hpp"
@@ -88,6 +89,45 @@ void unrolled(Body body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     (body(kIndex), ...);
   }(std::make_integer_sequence<int, kCount>{});
+}
+
+// Adds up the lanes of each vector, by the same tree for all. The totals end up side by side at the array's start.
+template <int kCount, int kWidth, class Vector, int... kLane>
+void add_lanes(Vector* sums, std::integer_sequence<int, kLane...> lanes) {
+  if constexpr (kWidth > 1) {
+    unrolled<(kCount + 1) / 2>([&](int i) {
+      const Vector &a = sums[2 * i], &b = sums[std::min(2 * i + 1, kCount - 1)];
+      sums[i] = __builtin_shufflevector(a, b, (2 * kLane)...) + __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+    });
+    add_lanes<(kCount + 1) / 2, kWidth / 2>(sums, lanes);
+  }
+}
+
+template <class Body>
+[[gnu::flatten]] void on_baseline(Body& body) {
+  body(Baseline{});
+}
+
+#if defined(__x86_64__)
+template <class Body>
+[[gnu::flatten, SPOLA_AVX2]] void on_avx2(Body& body) {
+  body(Avx2{});
+}
+
+template <class Body>
+[[gnu::flatten, SPOLA_AVX512]] void on_avx512(Body& body) {
+  body(Avx512{});
+}
+#endif
+
+// Calls `body(Set{})`, compiled for the widest set that the processor has, up to `lanes` floats.
+template <class Body>
+void with_widest([[maybe_unused]] int lanes, Body body) {
+#if defined(__x86_64__)
+  if (lanes >= Avx512::kLanes && Avx512::is_present()) return on_avx512(body);
+  if (lanes >= Avx2::kLanes && Avx2::is_present()) return on_avx2(body);
+#endif
+  on_baseline(body);
 }
 
 }  // namespace spola

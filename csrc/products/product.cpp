@@ -53,21 +53,21 @@ class Pass {
   }
 
   // `then` is the right operand that will be packed after this pass, if that is known.
-  void run(bool is_last, const View* then) {
+  void run(bool is_last, const Operand* then) {
     for (size_t column = 0; column < out_.columns; column += kPanel) {
       const View out = out_.with_columns(column, std::min(kPanel, out_.columns - column));
       const size_t width = padded(out.columns), next = column + out.columns;
       Word* panel = space_.panel;
       for (const Held& held : terms()) {
-        unit_.pack(panel, held.term.right.with_columns(column, out.columns));
+        held.term.right.with_columns(column, out.columns).pack(unit_, panel);
         panel += held.steps * width;
       }
       const size_t calls = out.rows / kTileRows * steps_ / Prefetcher::kSteps;
       Prefetcher ahead;
       if (count_ && next < out_.columns) {
-        ahead = {panel_at(terms_[0].term.right, next), calls};
+        ahead = panel_at(terms_[0].term.right, next).prefetcher(calls);
       } else if (then) {
-        ahead = {panel_at(*then, 0), calls};
+        ahead = panel_at(*then, 0).prefetcher(calls);
       }
       // Sums that need not outlast this pass stay in the first-level cache.
       const bool keeps = goes_on_ || !is_last;
@@ -95,9 +95,9 @@ class Pass {
 
   std::span<const Held> terms() const { return {terms_, count_}; }
 
-  View panel_at(const View& right, size_t column) const {
-    const View columns = right.with_columns(column, std::min(kPanel, right.columns - column));
-    return columns.with_rows(0, std::min(right.rows, kTermSteps * unit_.depth));
+  Operand panel_at(const Operand& right, size_t column) const {
+    const Operand columns = right.with_columns(column, std::min(kPanel, right.columns() - column));
+    return columns.with_rows(0, std::min(right.rows(), kTermSteps * unit_.depth));
   }
 
   bool is_usable_in_place(const View& left) const {
@@ -126,14 +126,14 @@ void multiply(const Unit& unit, const Block& block, const Block* next = nullptr)
   Pass pass(unit, product, product.out.with_rows(block.row, block.rows).with_columns(block.column, block.columns));
   for (const Term& term : product.terms) {
     const View left = term.left.with_rows(block.row, block.rows);
-    const View right = term.right.with_columns(block.column, block.columns);
+    const Operand right = term.right.with_columns(block.column, block.columns);
     for (size_t first = 0, most = kTermSteps * unit.depth; first < left.columns; first += most) {
       const size_t depth = std::min(most, left.columns - first);
       pass.add({left.with_columns(first, depth), right.with_rows(first, depth)});
     }
   }
   if (!next || next->product->terms.empty()) return pass.run(true, nullptr);
-  const View then = next->product->terms[0].right.with_columns(next->column, next->columns);
+  const Operand then = next->product->terms[0].right.with_columns(next->column, next->columns);
   pass.run(true, &then);
 }
 

@@ -7,12 +7,13 @@
 #include <span>
 #include <vector>
 
-#include "products/unit.hpp"
+#include "products/operand.hpp"
 
 namespace spola {
 
 struct Term {
-  View left, right;
+  View left;
+  Operand right;
 };
 
 // `out` becomes `scale` times the sum of its terms' products, or has that added to it. Its columns' stride is 1.

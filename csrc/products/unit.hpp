@@ -30,9 +30,12 @@ class Prefetcher {
   Prefetcher() = default;
   Prefetcher(View view, size_t calls) {
     if (view.column_stride != 1) view = view.transposed();
-    row_ = reinterpret_cast<uintptr_t>(view.data), line_ = row_ / 64 * 64;
-    row_bytes_ = view.columns * view.element_bytes(), stride_ = view.row_stride * view.element_bytes(),
-    rows_ = view.rows;
+    const size_t bytes = view.element_bytes();
+    *this = {view.data, view.rows, view.columns * bytes, view.row_stride * bytes, calls};
+  }
+  Prefetcher(const void* first, size_t rows, size_t row_bytes, size_t stride, size_t calls) {
+    row_ = reinterpret_cast<uintptr_t>(first), line_ = row_ / 64 * 64;
+    row_bytes_ = row_bytes, stride_ = stride, rows_ = rows;
     each_ = std::min<size_t>(16, 1 + rows_ * (row_bytes_ / 64 + 1) / (calls + 1));
   }
 

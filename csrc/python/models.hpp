@@ -3,7 +3,7 @@
 
 #include "decode/decode.hpp"
 #include "kernels/grouped.hpp"
-#include "python/addresses.hpp"
+#include "python/quantised.hpp"
 
 namespace spola::python {
 
@@ -21,6 +21,12 @@ inline void bind_decode(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Address weights, Type type, size_t outputs, size_t inputs, Address bias) {
         new (self) Matrix{at(weights), type, outputs, inputs, at<float>(bias)};
+      })
+      .def("__init__", [](Matrix* self, const QuantisedStack& weights, size_t outputs, size_t inputs, Address bias) {
+        new (self) Matrix{nullptr, Type::float32, outputs, inputs, at<float>(bias), weights.untransposed()};
+      })
+      .def("adapt", [](Matrix& self, Address a, Address b, size_t rank) {
+        self.a = at<float>(a), self.b = at<float>(b), self.rank = rank;
       });
   nb::class_<Residual>(m, "Residual")
       .def("__init__", [](Residual* self, Address norm, float epsilon, float scale, bool keeps) {

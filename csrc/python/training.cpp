@@ -1,14 +1,17 @@
 #include "python/training.hpp"
 
+#include <nanobind/stl/variant.h>
+
 #include "kernels/borrowers.hpp"
 #include "layers/layers.hpp"
 #include "products/product.hpp"
+#include "python/quantised.hpp"
 
 namespace spola::python {
 namespace {
 
 using Sizes = std::vector<size_t>;
-using Operands = std::vector<std::pair<Stack, Stack>>;
+using Operands = std::vector<std::pair<Stack, std::variant<Stack, QuantisedStack>>>;
 
 Stack make_stack(Address data, Type type, Sizes shape, Sizes strides) {
   if (type != Type::float32 && type != Type::bfloat16 && type != Type::float16)
@@ -33,8 +36,10 @@ void grouped_products(Words unit, const Stack& out, const Operands& operands, co
   std::vector<Product> products;
   terms.reserve(counts.size() * operands.size());
   for (size_t group = 0, first = 0; group < counts.size(); first += counts[group++]) {
-    for (const auto& [rows, weights] : operands)
-      terms.push_back({rows.first.with_rows(first, counts[group]), weights[group]});
+    for (const auto& [rows, weights] : operands) {
+      const Operand right = std::visit([&](const auto& stack) -> Operand { return stack[group]; }, weights);
+      terms.push_back({rows.first.with_rows(first, counts[group]), right});
+    }
     products.push_back({out.first.with_rows(first, counts[group]), std::span(terms).last(operands.size()), scale});
   }
   multiply(unit_named(unit), products, threads);
@@ -163,6 +168,7 @@ void bind_attention(nb::module_& m) {
 }  // namespace
 
 void bind_training(nb::module_& m) {
+  bind_quantised(m);
   bind_products(m);
   bind_cores(m);
   bind_activation(m);

@@ -184,7 +184,11 @@ def parse_slots(
     """Each slot's values and sample bounds, the lines done, and the fault (0 for none) with its slot and position."""
 
 class Matrix:
+    @overload
     def __init__(self, weights: int, type: Type, outputs: int, inputs: int, bias: int, /) -> None: ...
+    @overload
+    def __init__(self, weights: QuantisedStack, outputs: int, inputs: int, bias: int, /) -> None: ...
+    def adapt(self, a: int, b: int, rank: int, /) -> None: ...
 
 class Residual:
     def __init__(self, norm: int, epsilon: float, scale: float, keeps: bool, /) -> None: ...
@@ -225,9 +229,26 @@ class Mixture:
 class Stack:
     def __init__(self, data: int, type: Type, shape: Sequence[int], strides: Sequence[int], /) -> None: ...
 
+class Code(enum.Enum):
+    int8 = 0
+    int4 = 1
+    e2m1 = 2
+    e4m3 = 3
+
+class Part:
+    def __init__(self, code: Code, codes: tuple[int, int], scales: tuple[int, Type, int], block: tuple[int, int], rows: tuple[int, int], columns: tuple[int, int], /) -> None:
+        """Tensors are an address and the stride of their rows. Rows and columns are the first and a count."""
+
+class QuantisedStack:
+    def __init__(self, matrices: Sequence[Sequence[Part]], /) -> None: ...
+    def transposed(self) -> QuantisedStack: ...
+    def widen(self, out: Stack, threads: int, lanes: int, /) -> None: ...
+    def stream_products(self, out: int, rows: int, counts: Sequence[int], threads: int, lanes: int, /) -> None: ...
+
+def quantise(codes: int, scales: int, code: Code, weights: Stack, threads: int, /) -> None: ...
 def units() -> list[str]: ...
 def grouped_products(
-    unit: str, out: Stack, terms: Sequence[tuple[Stack, Stack]], counts: Sequence[int], scale: float, threads: int, /
+    unit: str, out: Stack, terms: Sequence[tuple[Stack, Stack | QuantisedStack]], counts: Sequence[int], scale: float, threads: int, /
 ) -> None: ...
 def grouped_outer_products(
     unit: str, out: Stack, lefts: Stack, rights: Stack, counts: Sequence[int], adds: bool, threads: int, /
