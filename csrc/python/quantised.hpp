@@ -1,6 +1,9 @@
 // Quantised weights.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "kernels/tasks.hpp"
 #include "products/operand.hpp"
 #include "python/addresses.hpp"
@@ -19,6 +22,15 @@ struct QuantisedStack {
     return *matrices;
   }
 };
+
+// Only advice, so a failure changes nothing. For one call Linux reads no more than the device's read-ahead window,
+// which is 128 KiB by default.
+inline void read_ahead(const std::vector<Span>& spans) {
+  const size_t page = sysconf(_SC_PAGESIZE), window = 128 << 10;
+  for (const auto& [start, size] : spans)
+    for (Address next = start / page * page; next < start + size; next += window)
+      madvise(at(next), std::min(window, start + size - next), MADV_WILLNEED);
+}
 
 inline void bind_quantised(nb::module_& m) {
   using Two = std::pair<size_t, size_t>;
@@ -52,6 +64,7 @@ inline void bind_quantised(nb::module_& m) {
             stream_products(at<float>(out), at<float>(rows), self.untransposed(), counts, threads, lanes);
           },
           FreeGil());
+  m.def("read_ahead", read_ahead, FreeGil());
   m.def(
       "quantise",
       [](Address codes, Address scales, Code code, const Stack& weights, int threads) {

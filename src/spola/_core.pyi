@@ -236,7 +236,16 @@ class Code(enum.Enum):
     e4m3 = 3
 
 class Part:
-    def __init__(self, code: Code, codes: tuple[int, int], scales: tuple[int, Type, int], block: tuple[int, int], rows: tuple[int, int], columns: tuple[int, int], /) -> None:
+    def __init__(
+        self,
+        code: Code,
+        codes: tuple[int, int],
+        scales: tuple[int, Type, int],
+        block: tuple[int, int],
+        rows: tuple[int, int],
+        columns: tuple[int, int],
+        /,
+    ) -> None:
         """Tensors are an address and the stride of their rows. Rows and columns are the first and a count."""
 
 class QuantisedStack:
@@ -245,10 +254,17 @@ class QuantisedStack:
     def widen(self, out: Stack, threads: int, lanes: int, /) -> None: ...
     def stream_products(self, out: int, rows: int, counts: Sequence[int], threads: int, lanes: int, /) -> None: ...
 
+def read_ahead(spans: Sequence[tuple[int, int]], /) -> None: ...
 def quantise(codes: int, scales: int, code: Code, weights: Stack, threads: int, /) -> None: ...
 def units() -> list[str]: ...
 def grouped_products(
-    unit: str, out: Stack, terms: Sequence[tuple[Stack, Stack | QuantisedStack]], counts: Sequence[int], scale: float, threads: int, /
+    unit: str,
+    out: Stack,
+    terms: Sequence[tuple[Stack, Stack | QuantisedStack]],
+    counts: Sequence[int],
+    scale: float,
+    threads: int,
+    /,
 ) -> None: ...
 def grouped_outer_products(
     unit: str, out: Stack, lefts: Stack, rights: Stack, counts: Sequence[int], adds: bool, threads: int, /

@@ -19,6 +19,7 @@ from spola.checkpoint.tensorfile import bytes_of, checksum
 from spola.compat.dtensor import values
 from spola.compat.tensors import count_of_writes
 from spola.group.team import Team
+from spola.kernels.quantised.tensor import is_quantised
 from spola.storage.folder import FAILURES
 
 if TYPE_CHECKING:
@@ -149,7 +150,7 @@ class FrozenWeights:
         part = local(parameter)
         with suppress(OSError, ValueError, SafetensorError):  # The base may have gone since the run began.
             if base.holds(parameter):
-                return all(
+                return is_quantised(parameter) or all(
                     torch.equal(part[block.local_slices], saved.to(part))
                     for block in self._parts.of(name, parameter).blocks
                     for saved in base.read(parameter, block.slices)
@@ -198,6 +199,8 @@ def _stamp(parameter: Tensor) -> tuple[object, ...]:
     torch counts the writes to a tensor, but not those through `.data`, NumPy or a fused optimizer. For those, the first
     row and first column of each matrix stand for the whole.
     """
+    if is_quantised(parameter):  # It was made from the base, and cannot change.
+        return ()
     part = local(parameter)
     edges = [part[..., 0], part[..., 0, :]] if part.ndim >= 2 and part.numel() else [part]
     digests = [checksum(bytes_of(edge.contiguous().cpu())) for edge in edges]

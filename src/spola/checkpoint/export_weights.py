@@ -17,6 +17,7 @@ from spola.checkpoint.model_files import CONFIG
 from spola.checkpoint.origin import Origin
 from spola.checkpoint.reader import Reader
 from spola.compat.transformers_models import float32_patterns
+from spola.kernels.quantised.tensor import widened
 from spola.models.expert_layer import expert_layer
 
 _RECOMPUTED = ("rotary_emb.inv_freq", ".position_ids")  # Buffers in old files, which nothing reads.
@@ -122,7 +123,7 @@ class ExportWeights:
             if "base" in self._reader.manifest:
                 raise
             raise ValueError(f"{error} Or leave out {key} and the like with {argument('text_only')}.") from error
-        tensor = layout.outlines[key] if meta else tensors.read(key)
+        tensor = layout.outlines[key] if meta else widened(tensors.read(key))
         saved, grown = self._embeddings
         if tensor.shape == saved != grown and re.search("embed|head", key):  # A prediction layer has copies of them.
             tensor = grow(tensor, grown[0])
@@ -171,5 +172,4 @@ class ExportWeights:
             )
         if meta:
             return torch.empty(shape, dtype=self._base.dtype(name), device="meta")
-        weight: Tensor = self._base.read(name, shape)
-        return weight
+        return widened(self._base.read(name, shape))

@@ -23,6 +23,7 @@ COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 multiply_each = torch._foreach_mul_
 is_immutable_zero = Tensor._is_zerotensor
 count_of_writes = attrgetter("_version")
+TO_COPY = torch.ops.aten._to_copy.default
 make_wrapper: Any = Tensor._make_wrapper_subclass
 without_torch_function: Any = torch._C._disabled_torch_function_impl
 

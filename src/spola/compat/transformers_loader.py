@@ -2,12 +2,12 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig, _get_resolved_checkpoint_files
 from transformers.utils.hub import cached_file
@@ -32,11 +32,18 @@ def unexpected_among(model: Any, keys: set[str]) -> set[str]:
 
 
 def load_weights(
-    model: Any, name: str, files: list[str], device: torch.device, dtype: torch.dtype, strays: set[str]
+    model: Any,
+    name: str,
+    files: list[str] | dict[str, Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    strays: set[str],
+    filled: Collection[str] = (),
 ) -> None:
     """Fills a model on the meta device. The loader renames and fuses tensors, and reads only a DTensor's local part.
 
     A key that is missing or of another shape is an error, and so are the `strays`. Other keys are passed over.
+    In place of files it takes their tensors. The weights `filled` have their values already.
     """
     plan, mapping = model._get_dtype_plan(dtype), get_model_conversion_mapping(model)
     options = LoadStateDictConfig(name, device_map={"": device}, dtype=dtype, dtype_plan=plan, weight_mapping=mapping)  # type: ignore[arg-type]
@@ -45,7 +52,11 @@ def load_weights(
         if (switch := "HF_DEACTIVATE_ASYNC_LOAD") not in os.environ:
             os.environ[switch] = "1"
             stack.callback(os.environ.pop, switch)
-        report, _ = model._load_pretrained_model(model, None, files, options)
+        sources = (files, None) if isinstance(files, dict) else (None, files)
+        report, _ = model._load_pretrained_model(model, *sources, options)
+    report.missing_keys.difference_update(filled)
+    for key in filled:
+        mark_initialised(model.get_parameter(key))
     for key, parameter in list(model.named_parameters()):
         # A rank without experts has nothing to stack, which the loader calls a fault.
         if parameter.is_meta and local(parameter).numel() == 0:
@@ -67,10 +78,11 @@ def load_weights(
         if keys:
             listed = ", ".join(sorted(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
             raise ValueError(f"The weights of {name} do not fit its config.json. These tensors {fault}: {listed}.")
-    for (
-        module
-    ) in model.modules():  # The rules would run on their loaded weights too, and not all of them take DTensors.
+    # The rules would run on their loaded weights too, and not all of them take DTensors or quantised ones.
+    for module in model.modules():
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if any(isinstance(tensor, DTensor) for tensor in own) and not any(tensor.is_meta for tensor in own):
+        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in own) and not any(
+            tensor.is_meta for tensor in own
+        ):
             mark_initialised(module)
     model._finalize_model_loading(model, options, report)

@@ -10,25 +10,33 @@ from transformers import PreTrainedModel
 from spola.compat.dtensor import local
 from spola.generate.source import ModelFiles
 from spola.generate.tensor_parallel import split_linears
+from spola.kernels.quantised.rounding import Scheme
 from spola.models.expert_layer import expert_layer, expert_layers
 from spola.models.pretrained.files import read_generation_config
 from spola.models.pretrained.language_model import saved_prefixes
+from spola.models.quantised.formats import format_of
 from spola.parallel import build
 from spola.parallel.mesh import mesh_of
 from spola.parallel.recipe import Recipe
 from spola.parallel.weights.pretrained import Pretrained
 
 
-def load(source: ModelFiles, dtype: str = "auto", device: str = "cpu") -> PreTrainedModel:
+def load(
+    source: ModelFiles, dtype: str = "auto", device: str = "cpu", quantize: Scheme | None = None
+) -> PreTrainedModel:
     """This rank's share of the model, for inputs that are the same on all ranks of the default group. Collective."""
     group: Any = dist.group.WORLD
-    held: Any = (source.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+    saved = source.config.dtype or (
+        torch.bfloat16 if format_of(source.config.to_dict(), source.weights) else torch.float32
+    )
+    held: Any = saved if dtype == "auto" else getattr(torch, dtype)
     mesh = mesh_of(Recipe().degrees(group.size()), device)
-    model: Any = build.load(Pretrained(source.weights, source.config, held, source.vocabulary), Recipe(), mesh)
+    weights = Pretrained(source.weights, source.config, held, source.vocabulary, keeps_packed=True, quantize=quantize)
+    model: Any = build.load(weights, Recipe(), mesh)
     if source.adapter:
-        from spola.models.lora.peft_files import merge_adapter  # PEFT is slow to import.
+        from spola.models.lora.peft_files import apply_adapter  # PEFT is slow to import.
 
-        merge_adapter(model, source.adapter, saved_prefixes(model, source.config))
+        apply_adapter(model, source.adapter, saved_prefixes(model, source.config))
         # The adapter may have learnt to stop at other tokens.
         model.generation_config = read_generation_config(source.adapter) or model.generation_config
     model.eval().requires_grad_(False)

@@ -13,7 +13,9 @@ from transformers import DynamicCache
 
 from spola import _core
 from spola.generate.tensor_parallel import RowParallel, all_reduce
+from spola.kernels.grouped.projection import Projection
 from spola.kernels.native import NATIVE_TYPES
+from spola.kernels.quantised.tensor import Quantised, widened
 from spola.memory.tensors import TYPES
 from spola.models.expert_layer import expert_layer
 
@@ -93,23 +95,23 @@ class _Layer:
             scale = getattr(layer, "residual_multiplier", 1)
             return _core.Residual(self._floats(norm.weight), norm.variance_epsilon, scale, dist.get_rank() == 0)
 
-        query, key, value, output = (getattr(attention, f"{letter}_proj") for letter in "qkvo")
+        query, key, value, output = (self._matrix(getattr(attention, f"{letter}_proj").projection) for letter in "qkvo")
         query_norm, key_norm = (getattr(attention, f"{letter}_norm", None) for letter in "qk")
         self.attention = _core.Attention(
             residual(layer.input_layernorm),
-            self._matrix(query.weight, query.bias),
-            self._matrix(key.weight, key.bias),
-            self._matrix(value.weight, value.bias),
-            self._matrix(output.weight, output.bias),
+            query,
+            key,
+            value,
+            output,
             self._floats(query_norm and query_norm.weight),
             self._floats(key_norm and key_norm.weight),
             attention.head_dim,
             attention.scaling,
         )
-        first, second = (self._matrix(getattr(experts.module, name)) for name in experts.projections)
+        first, second = (self._matrix(experts.projection(name)) for name in experts.projections)
         self.mixture = _core.Mixture(
             residual(layer.post_attention_layernorm),
-            self._matrix(router.weight),
+            self._matrix(Projection(router.weight.T[None])),
             first,
             second,
             min(experts.held, default=0),
@@ -129,9 +131,21 @@ class _Layer:
     def _floats(self, tensor: Tensor | None) -> int:
         return 0 if tensor is None else self._address(tensor.float())
 
-    def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> _core.Matrix:
-        outputs, inputs = weight.shape[-2:]
-        return _core.Matrix(self._address(weight), TYPES[weight.dtype], outputs, inputs, self._floats(bias))
+    def _matrix(self, projection: Projection) -> _core.Matrix:
+        weight, (inputs, outputs), bias = (
+            projection.weight.mT,
+            projection.weight.shape[1:],
+            self._floats(projection.bias),
+        )
+        if isinstance(weight, Quantised) and not weight.is_transposed:
+            self._tensors.append(weight)
+            matrix = _core.Matrix(weight.native(), outputs, inputs, bias)
+        else:
+            matrix = _core.Matrix(self._address(widened(weight)), TYPES[weight.dtype], outputs, inputs, bias)
+        if adapters := projection.adapters:
+            a, b = torch.cat([a * scale for a, _, scale in adapters], 1), torch.cat([b for _, b, _ in adapters], 2)
+            matrix.adapt(self._floats(a), self._floats(b), a.shape[1])
+        return matrix
 
     def _address(self, tensor: Tensor) -> int:
         """Valid for as long as this layer lives."""

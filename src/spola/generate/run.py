@@ -57,7 +57,7 @@ def generate(source: ModelFiles, prompt: list[int], settings: Settings) -> str:
         transformers.logging.disable_progress_bar()
     if not leads:
         transformers.logging.set_verbosity_error()
-    model = load(source, settings.dtype, settings.device)
+    model = load(source, settings.dtype, settings.device, settings.quantize)
     as_written = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     clock = Clock(_Printer(source.tokenizer, skip_prompt=True, **as_written) if leads else None)
     positions = getattr(source.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize

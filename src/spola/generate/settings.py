@@ -36,6 +36,9 @@ class Settings:
     template_args: str | None = None
     """With --chat, variables for the chat template, as a JSON object such as '{"enable_thinking": false}'. It may also
     hold `tools` and `documents`."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Hold the experts, linear layers and head in this type, with an adapter beside them. Weights that are saved
+    quantised stay so without it."""
 
     def check(self) -> None:
         rules = {

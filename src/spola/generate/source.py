@@ -10,8 +10,9 @@ from spola.arguments import template_arguments
 from spola.data import byte_tokenizer
 from spola.data.chat import ChatTemplate
 from spola.generate.settings import Settings
-from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, read_config, read_tokenizer
+from spola.models.pretrained.files import LARGEST_BYTE_VOCABULARY, read_config, read_fields, read_tokenizer
 from spola.models.pretrained.hub import find_file, pin
+from spola.models.quantised.formats import format_of
 from spola.terminal import say
 
 
@@ -22,16 +23,17 @@ class ModelFiles:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     adapter: str | None = None
-    """That of a PEFT adapter to merge into it."""
+    """That of a PEFT adapter to apply."""
     vocabulary: int = 0
     """What the model must grow to, for the tokens that the adapter adds."""
 
 
-def find_source(name: str) -> ModelFiles:
-    name = _model_of_run(Path(name).expanduser()) or name
+def find_source(name: str, *, is_quantised: bool = False) -> ModelFiles:
+    name = _model_of_run(Path(name).expanduser(), is_quantised) or name
     adapter = name if _is_adapter(name) else None
     weights, vocabulary = _base_of(adapter) if adapter else (name, 0)
     config = read_config(weights, f"The base model of {adapter}" if adapter else "--model")
+    format_of(config.to_dict(), weights)
     tokenizer = read_tokenizer(name) or (read_tokenizer(weights) if adapter else None)
     if tokenizer is None and config.get_text_config().vocab_size > LARGEST_BYTE_VOCABULARY:
         raise ValueError(f"{name} has no tokenizer. Save the model's own beside its weights.")
@@ -57,10 +59,15 @@ def prompt_tokens(source: ModelFiles, settings: Settings) -> list[int]:
     return tokens
 
 
-def _model_of_run(folder: Path) -> str | None:
-    """The model that a training run left in its --out. Any other folder stands for itself."""
+def _model_of_run(folder: Path, is_quantised: bool) -> str | None:
+    """The model that a training run left in its --out. Any other folder stands for itself.
+
+    Over quantised weights that is its adapter, since the merged model has neither those weights nor their size.
+    """
     if any((folder / file).is_file() for file in ("config.json", "adapter_config.json")):
         return str(folder)
+    if (folder / "adapter/adapter_config.json").is_file() and (is_quantised or _has_quantised_base(folder / "adapter")):
+        return str(folder / "adapter")
     for result in ("model/config.json", "adapter/adapter_config.json"):
         if (folder / result).is_file():
             return str((folder / result).parent)
@@ -69,6 +76,15 @@ def _model_of_run(folder: Path) -> str | None:
             f"--model is {folder}, which holds checkpoints but no finished model. Make one with `spola export`."
         )
     return None
+
+
+def _has_quantised_base(adapter: Path) -> bool:
+    try:
+        fields = read_fields(str(adapter), "adapter_config.json") or {}
+        base = pin(str(fields.get("base_model_name_or_path")), fields.get("revision"))
+        return format_of(read_fields(base, "config.json") or {}, base) is not None
+    except (OSError, ValueError):  # The merged model needs neither.
+        return False
 
 
 def _is_adapter(name: str) -> bool:

@@ -10,16 +10,21 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
 from spola.compat.distributed import all_gather_single
-from spola.kernels.grouped.linear import grouped_linear
+from spola.kernels.grouped.linear import project
+from spola.kernels.grouped.projection import Projection
+from spola.kernels.quantised.tensor import Quantised
 from spola.models.expert_layer import expert_layer
+from spola.models.lora.adapters import adapters_beside
 from spola.parallel.plan.tensor_plan import match_plan
 
+_ALL = slice(None)
 _BY_HEADS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 _BLOCKING = dist.AllreduceOptions()
 _BLOCKING.asyncOp = False
@@ -34,23 +39,25 @@ def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> None:
 class LinearShard(nn.Module):
     """Some rows or columns of a linear layer. On a CPU it gives float32, whatever the type of its weights."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, linear: nn.Linear, rows: slice = _ALL, columns: slice = _ALL, *, has_bias: bool = True) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
-        self._operands = weight.T[None], None if bias is None else bias[None]
+        self.weight = linear.weight[rows, columns].contiguous()
+        self.bias = linear.bias[rows] if has_bias and linear.bias is not None else None
+        adapters = [(a[..., columns].contiguous(), b[:, rows], scale) for a, b, scale in adapters_beside(linear)]
+        self.projection = Projection(self.weight.T[None], None if self.bias is None else self.bias[None], adapters)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu:
+        if not (x.is_cpu or isinstance(self.weight, Quantised)):
             return functional.linear(x, self.weight, self.bias)
-        rows = x.float().reshape(-1, x.shape[-1])
-        return grouped_linear(rows, [rows.shape[0]], *self._operands).view(*x.shape[:-1], self.weight.shape[0])
+        rows = (x.float() if x.is_cpu else x).reshape(-1, x.shape[-1])
+        return project(rows, [rows.shape[0]], self.projection).view(*x.shape[:-1], self.weight.shape[0])
 
 
 class RowParallel(LinearShard):
     """The columns that meet this rank's inputs. The ranks' results add up to the layer's."""
 
     def __init__(self, linear: nn.Linear, columns: slice, group: dist.ProcessGroup) -> None:
-        super().__init__(linear.weight[:, columns].contiguous(), linear.bias if group.rank() == 0 else None)
+        super().__init__(linear, columns=columns, has_bias=group.rank() == 0)
         self.group = group
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +72,7 @@ class ColumnParallel(LinearShard):
     def __init__(self, linear: nn.Linear, group: dist.ProcessGroup) -> None:
         outputs = len(linear.weight)  # In a head that PEFT has tied, `out_features` is the other size.
         self.group, self.outputs, self.share = group, outputs, -(-outputs // group.size())
-        super().__init__(*_rows(linear, slice(group.rank() * self.share, (group.rank() + 1) * self.share)))
+        super().__init__(linear, slice(group.rank() * self.share, (group.rank() + 1) * self.share))
 
     def forward(self, x: Tensor) -> Tensor:
         part = functional.pad(super().forward(x), (0, self.share - self.weight.shape[0]))
@@ -83,15 +90,20 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
             linear = getattr(attention, name)
             each = (linear.out_features if style == "colwise" else linear.in_features) // heads
             own = slice(first * each, last * each)
-            part = LinearShard(*_rows(linear, own)) if style == "colwise" else RowParallel(linear, own, group)
+            part = LinearShard(linear, own) if style == "colwise" else RowParallel(linear, own, group)
             setattr(attention, name, part)
     for parent in list(model.modules()):
         if not any(map(expert_layer, parent.children())):
             kind: type = type(parent)
             for name, child in parent.named_children():
                 if type(child) is nn.Linear and name not in _weights_read_by(kind):
-                    part = ColumnParallel(child, group) if group.size() > 1 else LinearShard(*_rows(child, slice(None)))
+                    part = ColumnParallel(child, group) if group.size() > 1 else LinearShard(child)
                     setattr(parent, name, part)
+    for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
+        for a, b, scale in adapters_beside(linear):  # On the few layers that stay as they are.
+            linear.weight = nn.Parameter(
+                torch.addmm(linear.weight.float(), b[0], a[0], alpha=scale).to(linear.weight.dtype), False
+            )
 
 
 @functools.cache
@@ -105,10 +117,6 @@ def _weights_read_by(kind: type) -> set[str]:
     ]
     chains = zip(names, names[1:], names[2:], strict=False)
     return {child for child, leaf, then in chains if child and leaf == "weight" and then not in ("dtype", "device")}
-
-
-def _rows(linear: nn.Linear, rows: slice) -> tuple[Tensor, Tensor | None]:
-    return linear.weight[rows], None if linear.bias is None else linear.bias[rows]
 
 
 def _split_by_heads(model: PreTrainedModel, ranks: int) -> Iterator[Any]:

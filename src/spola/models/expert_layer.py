@@ -102,7 +102,7 @@ class ExpertLayer:
     @traced("experts")
     def run(self, rows: Tensor, counts: Counts, weights: Tensor | None = None, source: Source | None = None) -> Tensor:
         """[R, H] to [R, H], times the `weights` [R]. The i-th of the `held` experts takes `counts[i]` rows."""
-        rows, (up, down) = rows.to(autocast_type(rows)), map(self._projection, self.projections)
+        rows, (up, down) = rows.to(autocast_type(rows)), map(self.projection, self.projections)
         if weights is not None and self._fuses(rows) and self.activation and not isinstance(counts, Tensor):
             return run_experts(rows, counts, weights, Experts(up, self.activation, down), source)
         results = project(self._activate(project(rows, counts, up)).to(rows.dtype), counts, down)
@@ -136,7 +136,8 @@ class ExpertLayer:
         inner: Tensor = apply_gate(self.module, projected) if self.module.has_gate else self.module.act_fn(projected)
         return inner
 
-    def _projection(self, name: str) -> Projection:
+    def projection(self, name: str) -> Projection:
+        """Of the `held` experts."""
         weight = local(getattr(self.module, name))
         bias = local(getattr(self.module, f"{name}_bias")) if self.module.has_bias else None
         adapters = [

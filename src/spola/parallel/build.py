@@ -15,6 +15,7 @@ from spola.models.expert_layer import ExpertLayer, block_of
 from spola.models.float32_routers import float32_routers, keep_in_float32
 from spola.models.lora.adapters import adopt_peft_adapters
 from spola.models.moe import MoE
+from spola.models.quantised.read_ahead import read_ahead
 from spola.models.routing_replay import RoutingReplay
 from spola.parallel.apply.precision import compute_in, keep_masters
 from spola.parallel.apply.recompute import recompute
@@ -22,6 +23,7 @@ from spola.parallel.apply.sharding import Sharding
 from spola.parallel.apply.tensor_parallel import install_styles
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan import plan
+from spola.parallel.plan.blocks import find_blocks
 from spola.parallel.plan.tensor_plan import TensorPlan
 from spola.parallel.recipe import Recipe
 from spola.parallel.step.gradients import Gradients
@@ -89,6 +91,7 @@ def build(
     if mesh.dense is not None and mesh.degrees.tensor > 1:
         install_styles(model, planned, mesh.dense["tensor"])
         _share_random_state(mesh)
+    read_ahead(find_blocks(model))
     for module in planned.recomputed:
         recompute(module)
     sharding = Sharding(model, mesh, planned, recipe.sharding_stage, factor) if mesh.degrees.sharding > 1 else None

@@ -10,6 +10,7 @@ from torch import nn
 
 from spola import limits
 from spola.kernels.cross_entropy import LOGITS_BYTES
+from spola.kernels.quantised.tensor import Quantised
 from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.vocabulary import with_vocabulary
 from spola.parallel.plan import plan
@@ -59,7 +60,8 @@ class _Kind:
 
     shape: tuple[int, ...]
     cut: Cut
-    size: int
+    size: float
+    """Bytes for each value."""
     trained: bool
 
     def held(self, rank: int, *, gathered: bool = False) -> int:
@@ -78,7 +80,12 @@ class _Estimate:
         planned = plan(model, recipe, degrees)
         self.styles, self.recomputed, cuts = planned.styles, planned.recomputed, planned.cuts
         self.kind_of = {
-            p: _Kind(tuple(p.shape), cuts[name], p.element_size(), p.requires_grad)
+            p: _Kind(
+                tuple(p.shape),
+                cuts[name],
+                p.packed_bytes / p.numel() if isinstance(p, Quantised) else p.element_size(),
+                p.requires_grad,
+            )
             for name, p in model.named_parameters()
         }
         self.kinds = Counter(self.kind_of.values())
@@ -114,8 +121,8 @@ class _Estimate:
         synced = gathers = 0.0
         for kind, count in self.kinds.items():
             held = kind.held(rank) * count
-            parameters, weights = parameters + held, weights + held * kind.size
-            gradients += (trained := held * kind.size * kind.trained)
+            parameters, weights = parameters + held, weights + round(held * kind.size)
+            gradients += (trained := round(held * kind.size) * kind.trained)
             copies = degrees.expert_replicas if kind.cut.expert else degrees.data_ranks
             copies *= degrees.tensor if kind.cut.partial else 1
             if kind.cut.shard is not None:
@@ -138,7 +145,9 @@ class _Estimate:
 
         def whole(module: nn.Module, trained_only: bool = False) -> int:
             kinds = (self.kind_of[p] for p in module.parameters() if p.requires_grad or not trained_only)
-            return sum(kind.held(rank, gathered=True) * kind.size for kind in kinds if kind.cut.shard is not None)
+            return round(
+                sum(kind.held(rank, gathered=True) * kind.size for kind in kinds if kind.cut.shard is not None)
+            )
 
         blocks, stage = find_blocks(self.model), self.recipe.sharding_stage
         weights, gradients = [whole(block) for block in blocks], [whole(block, True) for block in blocks]

@@ -101,6 +101,9 @@ class Settings:
     """An adapter counts alpha / rank times; by default twice."""
     lora_targets: tuple[str, ...] = ()
     """Which weights get adapters: attention, experts, or patterns as for --train-only. By default the first two."""
+    quantize: Literal["int8", "int4"] | None = None
+    """With --lora, hold the frozen experts, linear layers and head in this type (QLoRA). Weights that are saved
+    quantised stay so without it."""
 
     balance: Literal["sequence", "global", "none"] = "sequence"
     """The load-balancing (auxiliary) loss: for each sequence alone, by the previous global batch's load, or none."""
@@ -240,7 +243,7 @@ _MOST = {
 }
 _NEEDS = {
     "lora": ("model",),
-    **dict.fromkeys(["lora_alpha", "lora_targets"], ("lora",)),
+    **dict.fromkeys(["lora_alpha", "lora_targets", "quantize"], ("lora",)),
     **dict.fromkeys(["eval_every", "eval_samples"], ("eval_data", "eval_share")),
 }
 

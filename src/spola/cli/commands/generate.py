@@ -19,7 +19,7 @@ def run(options: Settings) -> None:
     from spola.launch import choose_devices, launch
 
     devices = choose_devices(options.device, options.ranks, cpu_ranks=1)
-    source = find_source(options.model)
+    source = find_source(options.model, is_quantised=bool(options.quantize))
     arguments = source, prompt_tokens(source, options), dataclasses.replace(options, device=devices.type)
     if summary := launch(generate, *arguments, ranks=devices.ranks, backend=devices.backend, place=devices.place):
         say(summary)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from spola.kernels.grouped import Term, check_terms
+from spola.kernels.quantised.tensor import Quantised
 from spola.memory.tensors import storage_problem
 
-_CAST_ELEMENTS = 1 << 22  # Of a matrix that changes its type, this much exists twice.
+_CAST_ELEMENTS = 1 << 22  # Of a matrix that changes its type or is widened, this much exists twice.
 
 
 def check_storages(**tensors: Tensor | None) -> None:
@@ -56,5 +57,6 @@ class Library:
 
     def _pieces(self, matrices: Tensor) -> Iterator[slice]:
         _, rows, columns = matrices.shape
-        each = max(64, columns if matrices.dtype == self.arithmetic else _CAST_ELEMENTS // max(1, rows))
+        is_ready = matrices.dtype == self.arithmetic and not isinstance(matrices, Quantised)
+        each = max(64, columns if is_ready else _CAST_ELEMENTS // max(1, rows) // 64 * 64)
         return (slice(first, first + each) for first in range(0, columns, each))

@@ -12,6 +12,7 @@ from spola.kernels.grouped.library import Library
 from spola.kernels.grouped.native import Packed, Streamed
 from spola.kernels.grouped.projection import Projection
 from spola.kernels.native import has_instructions, is_native, prefers_torch, unit_for
+from spola.kernels.quantised.tensor import Quantised
 
 _FEW_ROWS = 8  # For each expert that has any.
 
@@ -35,6 +36,8 @@ def project(rows: Tensor, counts: Counts, projection: Projection, dtype: torch.d
     The result has the rows' type, or `dtype`, and the parameters may have any. An expert without rows gets a gradient
     of zeros, and there may be no expert.
     """
+    if isinstance(counts, Tensor) and isinstance(projection.weight, Quantised):
+        counts = counts.tolist()  # The Triton kernel reads no codes, so one expert is widened at a time.
     form = form_for(dtype or rows.dtype, rows, projection.weight, counts)
     if not torch.is_grad_enabled():
         return projection.forward(form, rows, counts)[0]

@@ -11,6 +11,7 @@ from spola import _core
 from spola.kernels.grouped import Term, check_terms
 from spola.kernels.grouped.library import check_storages
 from spola.kernels.native import readable, stack
+from spola.kernels.quantised.tensor import Quantised
 from spola.memory import pool
 from spola.memory.tensors import TYPES, dense, is_dense
 
@@ -28,9 +29,11 @@ class Packed:
         if bias is not None:
             terms = [*terms, (torch.ones(len(terms[0][0]), 1, dtype=torch.float32, device="cpu"), bias[:, None])]
         check_terms(terms, counts)
-        held = [(readable(rows, in_rows=False), readable(weight, in_rows=False)) for rows, weight in terms]
+        held = [(readable(rows, in_rows=False), _readable(weight)) for rows, weight in terms]
         out = pool.empty((sum(counts), held[0][1].shape[2]), dtype or self.dtype)
-        operands = [(stack(rows), stack(weight)) for rows, weight in held]
+        operands = [
+            (stack(rows), weight.native() if isinstance(weight, Quantised) else stack(weight)) for rows, weight in held
+        ]
         _core.grouped_products(self.unit, stack(out), operands, counts, scale, torch.get_num_threads())
         return out
 
@@ -46,14 +49,23 @@ class Packed:
         _core.grouped_outer_products(self.unit, stack(out), stack(lefts), stack(rights), counts, adds, threads)
 
 
+def _readable(weight: Tensor) -> Tensor:
+    return weight if isinstance(weight, Quantised) else readable(weight, in_rows=False)
+
+
 def streamed_products(rows: Tensor, counts: Sequence[int], weight: Tensor, lanes: int = 16) -> Tensor:
-    """csrc/kernels/grouped.cpp. It gives float32, and `weight` must be the transpose of a dense [L, N, H]."""
+    """In float32. `weight` must be the transpose of a dense or quantised [L, N, H]."""
     check_terms([(rows, weight)], counts)
     check_storages(rows=rows)
     rows, (_, inputs, outputs) = dense(rows.float()), weight.shape
     result = pool.empty((rows.shape[0], outputs), torch.float32)
-    addresses = result.data_ptr(), rows.data_ptr(), weight.data_ptr()
-    _core.grouped_product(*addresses, TYPES[weight.dtype], outputs, inputs, counts, torch.get_num_threads(), lanes)
+    addresses, threads = (result.data_ptr(), rows.data_ptr()), torch.get_num_threads()
+    if isinstance(weight, Quantised):
+        weight.matrices.native.stream_products(*addresses, counts, threads, lanes)
+    else:
+        _core.grouped_product(
+            *addresses, weight.data_ptr(), TYPES[weight.dtype], outputs, inputs, counts, threads, lanes
+        )
     return result
 
 
@@ -65,7 +77,7 @@ class Streamed(Packed):
         self, terms: Sequence[Term], counts: Any, bias: Tensor | None = None, *, scale: float = 1, dtype: Any = None
     ) -> Tensor:
         (rows, weight), *others = terms
-        if scale != 1 or not is_dense(weight.mT):
+        if scale != 1 or not (weight.is_transposed if isinstance(weight, Quantised) else is_dense(weight.mT)):
             return super().products(terms, counts, bias, scale=scale, dtype=dtype)
         result = streamed_products(rows, counts, weight)
         if others:

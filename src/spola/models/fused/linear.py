@@ -9,16 +9,17 @@ from torch.distributed.tensor import DTensor
 from spola.kernels.grouped.linear import project
 from spola.kernels.grouped.projection import Projection
 from spola.kernels.native import autocast_type, is_native, prefers_torch
+from spola.kernels.quantised.tensor import is_quantised
 from spola.models.lora.adapters import plain_adapters
 
 
 def fuse_linears(model: nn.Module, dtype: torch.dtype) -> None:
-    """For a model that computes in `dtype`. In float32 only MKL's slower path for other makers' CPUs is replaced."""
+    """For a model that computes in `dtype`. Plain float32 stays with MKL on Intel's CPUs, where that is fast."""
     is_mkl_at_home = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
-    if dtype == torch.float32 and (is_mkl_at_home or prefers_torch(dtype)):
-        return
+    keeps_plain = dtype == torch.float32 and (is_mkl_at_home or prefers_torch(dtype))
     for module in model.modules():
-        if type(base := getattr(module, "base_layer", module)) is nn.Linear:
+        base = getattr(module, "base_layer", module)
+        if type(base) is nn.Linear and (is_quantised(base.weight) or not keeps_plain):
             module.forward = partial(_forward, module, base, plain_adapters(module))
 
 

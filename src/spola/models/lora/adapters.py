@@ -60,6 +60,23 @@ class _PeftFactors:
             yield a[held], b[held], self.wrapper.scaling[name]
 
 
+@dataclass
+class FixedFactors:
+    """A saved adapter beside quantised weights, into which it cannot be merged. It has only the held experts."""
+
+    projection: str
+    own: Factors
+
+    def factors(self, held: Sequence[int]) -> Iterator[Factors]:
+        yield self.own
+
+
+def adapters_beside(linear: nn.Module) -> list[Factors]:
+    """The same for a linear layer, whose caller must apply them."""
+    adapters: list[Factors] = vars(linear).setdefault("adapters_beside", [])
+    return adapters
+
+
 def by_expert(a: Tensor, b: Tensor, r: int) -> tuple[Tensor, Tensor]:
     """From PEFT's [E * r, in] and [out, r * E] to [E, r, in] and [E, out, r]."""
     return a.unflatten(0, (-1, r)), b.unflatten(1, (r, -1)).permute(2, 0, 1)

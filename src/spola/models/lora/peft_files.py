@@ -1,4 +1,4 @@
-"""Reads a saved PEFT adapter, and merges it into a model whose experts are spread."""
+"""Reads a saved PEFT adapter, and applies it to a model whose experts are spread."""
 
 import json
 import tempfile
@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel
 from peft.tuners.lora.layer import ParamWrapper
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import PreTrainedModel
 
 from spola.compat.dtensor import local
-from spola.models.expert_layer import expert_layer
+from spola.kernels.quantised.tensor import is_quantised, widened
+from spola.models.expert_layer import ExpertLayer, expert_layer
+from spola.models.lora.adapters import FixedFactors, adapters_beside, plain_adapters
 from spola.models.pretrained.files import read_fields
 from spola.models.pretrained.hub import find_file
 from spola.models.pretrained.language_model import with_prefix
@@ -57,8 +59,32 @@ def _renamed(adapter: str, prefixes: Mapping[str, str], folder: Path) -> str:
     return str(folder)
 
 
-def merge_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> None:
-    """In place. Each rank works out the change of its own experts only.
+def _widen_where_needed(model: nn.Module, file: str) -> None:
+    """Only plain LoRA can lie beside a quantised weight. DoRA, trained tokens and whole modules must change it."""
+    with safe_open(file, "pt") as opened:
+        keys = [key.removeprefix("base_model.model.") for key in opened.keys()]  # noqa: SIM118  (it is no mapping)
+    others = [key for key in keys if not key.endswith(("lora_A.weight", "lora_B.weight"))]
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)}
+    needed = {module.weight for path, module in linears.items() if any(key.startswith(f"{path}.") for key in others)}
+    plain = {weight: nn.Parameter(widened(weight), False) for weight in needed if is_quantised(weight)}
+    for module in linears.values():
+        module.weight = plain.get(module.weight, module.weight)
+
+
+def _apply_to_experts(layer: ExpertLayer, wrapper: Any) -> None:
+    left, right, scale = wrapper.get_delta_factors("default")
+    if is_quantised(weights := local(wrapper.get_param())):
+        a, b = (left.mT, right.mT) if layer.is_transposed else (right, left)
+        own = a[layer.held].float().contiguous(), b[layer.held].float().contiguous(), scale
+        layer.adapters.append(FixedFactors(wrapper.parameter_name, own))
+    else:
+        for weight, expert in zip(weights, layer.held, strict=True):
+            weight += left[expert].float() @ right[expert].float() * scale
+
+
+@torch.no_grad()
+def apply_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> None:
+    """Merges it into plain weights, and lays it beside quantised ones. Each rank takes its own experts only.
 
     The adapter may be for a multimodal class that holds the model, under the `saved_prefixes`.
     """
@@ -68,6 +94,7 @@ def merge_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, s
         with tempfile.TemporaryDirectory() as scratch:
             own = _renamed(adapter, prefixes, Path(scratch)) if prefixes else adapter
             config, folder = read_adapter(own), Path(str(find_file(own, _WEIGHTS))).parent
+            _widen_where_needed(model, str(folder / _WEIGHTS))
             wrapped: Any = PeftModel.from_pretrained(
                 model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
             )
@@ -80,11 +107,13 @@ def merge_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, s
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, ParamWrapper) and (layer := expert_layer(child.get_base_layer())):
-                left, right, scale = child.get_delta_factors("default")
-                with torch.no_grad():
-                    for weight, expert in zip(local(child.get_param()), layer.held, strict=True):
-                        weight += left[expert].float() @ right[expert].float() * scale
+                _apply_to_experts(layer, child)
                 setattr(parent, name, child.get_base_layer())
+            elif (factors := plain_adapters(child)) and is_quantised(child.get_base_layer().weight):
+                setattr(parent, name, linear := child.get_base_layer())
+                adapters_beside(linear).extend(
+                    (a.weight[None].float(), b.weight[None].float(), scale) for a, b, scale in factors
+                )
     try:
         wrapped.merge_and_unload()
     except (RuntimeError, NotImplementedError) as error:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
+from spola.kernels.quantised.tensor import is_quantised
 from spola.models.expert_layer import ExpertLayer
 from spola.parallel.plan.tensor_plan import STYLES
 from spola.parallel.recipe import Degrees
@@ -59,7 +60,8 @@ def plan_cuts(
                 dim = style.dim if leaf == "weight" or (leaf, style.dim) == ("bias", 0) else None
                 dim = 0 if f"{path}.{leaf}" in styles else dim
                 cut = _cut(degrees, False, dim, _free_dim(parameter.shape, dim, degrees.sharding), False)
-            by_identity.setdefault(id(parameter), cut)
+            # Quantised weights are mapped, so a host's ranks share them as they are. FSDP2 would gather them widened.
+            by_identity.setdefault(id(parameter), cut.gathered if is_quantised(parameter) else cut)
     return {name: by_identity[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
 
 

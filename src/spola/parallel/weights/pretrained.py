@@ -1,6 +1,7 @@
 """A saved transformers model, of which each rank reads only its own experts and keeps only its own part."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,22 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from spola.compat.transformers_loader import load_weights
+from spola.kernels.quantised.rounding import Scheme
+from spola.kernels.quantised.tensor import is_quantised, widened
+from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import read_generation_config
 from spola.models.pretrained.hub import weight_files
 from spola.models.pretrained.language_model import meta_model
-from spola.models.pretrained.saved_layout import SavedLayout
-from spola.models.pretrained.saved_weights import SavedTensors
+from spola.models.pretrained.saved_weights import SavedTensors, SavedWeights
 from spola.models.pretrained.vocabulary import grow, growing_parameters, with_vocabulary
+from spola.models.quantised.cache import QuantisedCache
+from spola.models.quantised.formats import format_of, unlabelled
+from spola.models.quantised.loading import QuantisedWeights
+from spola.models.quantised.targets import packed_outlines
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan.cuts import Cut
 from spola.parallel.weights.cutting import apply_cut, renewed, replace_parameters
+from spola.terminal import say
 
 
 @dataclass(frozen=True)
@@ -34,17 +42,27 @@ class Pretrained:
     """Makes them zeros instead, for a caller that keeps the values elsewhere."""
     keeps_float32: bool = False
     """Holds in float32 what the files of a 16-bit model do. Such a mix needs autocast."""
+    keeps_packed: bool = False
+    """Leaves quantised weights as the files have them, which then cannot train. Otherwise they are widened."""
+    quantize: Scheme | None = None
+    """Rounds the plain experts and linear layers so."""
 
     def outline(self) -> PreTrainedModel:
-        return meta_model(with_vocabulary(self.config, self.vocabulary), self.dtype)
+        """Raises ValueError for a quantised format that cannot be read."""
+        format_of(self.config.to_dict(), self.name)
+        return meta_model(unlabelled(with_vocabulary(self.config, self.vocabulary)), self.dtype)
+
+    def packed_outline(self) -> PreTrainedModel:
+        """With the weights that will be quantised as such, as far as the config tells."""
+        model, saved = self.outline(), format_of(self.config.to_dict(), self.name) if self.keeps_packed else None
+        packed = packed_outlines(model, saved, self.quantize)
+        replace_parameters(model, lambda _, p: nn.Parameter(packed[p], False) if p in packed else p)
+        return model
 
     def fill(self, model: Any, cuts: Mapping[str, Cut], mesh: Mesh) -> None:
-        if getattr(self.config, "quantization_config", None):
-            raise ValueError(
-                f"{self.name} is quantised, but Spola needs plain weights. Use its bfloat16 or float32 release."
-            )
         files = weight_files(self.name)
-        layout = SavedLayout(SavedTensors(files).outlines, model, tensors := model.state_dict(keep_vars=True))
+        saved = SavedWeights(in_files := SavedTensors(files), model, tensors := model.state_dict(keep_vars=True))
+        layout = saved.layout
         for name in layout.float32_weights() if self.keeps_float32 else ():
             tensors[name].data = tensors[name].float()
         del tensors
@@ -53,8 +71,8 @@ class Pretrained:
         replace_parameters(model, lambda name, p: apply_cut(p, cuts[name].gathered, mesh) if name in sliced else p)
         growing: set[str] = set()
         if self.vocabulary > self.config.get_text_config().vocab_size:  # The loader must expect the saved shapes.
-            growing = growing_parameters(saved := meta_model(self.config, self.dtype), model)
-            replace_parameters(model, lambda name, p: saved.get_parameter(name) if name in growing else p)
+            growing = growing_parameters(small := meta_model(self.config, self.dtype), model)
+            replace_parameters(model, lambda name, p: small.get_parameter(name) if name in growing else p)
         model.generation_config = read_generation_config(self.name) or model.generation_config
         paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
 
@@ -67,5 +85,45 @@ class Pretrained:
                 parameter = renewed(parameter, grow(parameter.detach(), self.vocabulary, zeros=zeros))
             return apply_cut(parameter, cuts[name], mesh)
 
+        source: list[str] | dict[str, Tensor] = files
+        filled: Collection[str] = ()
+        if in_files.packings or self.quantize:
+            quantised = QuantisedWeights(in_files, saved, model, self._cache(files, mesh), growing)
+            for name in (filled := quantised.shapes):
+                module, leaf = model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
+                weight = self._read(quantised, name, module, mesh)
+                if is_quantised(weight):  # Sharding leaves it whole.
+                    module.register_parameter(leaf, apply_cut(weight, cuts[name].gathered, mesh))
+                else:
+                    module.register_parameter(leaf, on_arrival(module, leaf, weight))
+            with in_files.reading() as read:
+                source = {
+                    key: read(key)
+                    for key in in_files.outlines
+                    if key not in quantised.keys and key not in layout.left_over
+                }
+        if in_files.format and not self.keeps_packed and mesh.team.rank == 0:
+            say(f"{self.name} is quantised ({in_files.format.name}). So that its weights can train, they are widened.")
         with register_module_parameter_registration_hook(on_arrival):
-            load_weights(model, self.name, files, mesh.device, self.dtype, layout.strays(self.config))
+            load_weights(model, self.name, source, mesh.device, self.dtype, layout.strays(self.config), filled)
+
+    def _cache(self, files: list[str], mesh: Mesh) -> QuantisedCache | None:
+        @functools.cache
+        def announce(folder: str) -> None:
+            if mesh.team.rank == 0:
+                say(f"Quantising {self.name} to {self.quantize}. The result is kept in {folder}")
+
+        return self.quantize and QuantisedCache(files, self.quantize, announce)
+
+    def _read(self, quantised: QuantisedWeights, name: str, module: nn.Module, mesh: Mesh) -> Any:
+        """A parameter that is whole, or has this rank's experts."""
+        outline, layer = module.get_parameter(name.rpartition(".")[2]), expert_layer(module)
+        if quantised.shapes[name] != outline.shape:
+            raise ValueError(
+                f"The weights of {self.name} do not fit its config.json: {name} has the shape "
+                f"{list(quantised.shapes[name])}, and not {list(outline.shape)}."
+            )
+        held = layer and range(first := min(layer.held, default=0), first + len(layer.held))
+        weight = quantised.read(name, held).to(mesh.device, outline.dtype)
+        weight = weight if self.keeps_packed else widened(weight)
+        return nn.Parameter(layer.spread(weight) if layer else weight, not is_quantised(weight))

@@ -83,6 +83,7 @@ def read_inputs(settings: Settings, config: PreTrainedConfig, *, with_weights: b
         "--lora": settings.lora,
         "--lora-alpha": settings.lora and settings.alpha,
         "--lora-targets": sorted(settings.lora_targets),
+        "--quantize": settings.quantize,
         "model type": config.model_type,
         **{f"model's {key}": value for key, value in described.items() if key not in _INCIDENTAL},
         "model's first weights": weights,
@@ -142,7 +143,8 @@ def _read_template(path: str) -> str:
 
 
 def _changed(then: Identity, now: Identity) -> list[str]:
-    # An entry that only one side has comes from another version of transformers.
+    then = {"--quantize": None} | then
+    # Any other entry that only one side has comes from another version of transformers.
     return [key for key in now if then.get(key, now[key]) != now[key]]
 
 

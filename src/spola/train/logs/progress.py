@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from spola.kernels.native import has_instructions
+from spola.kernels.quantised.tensor import is_quantised
 from spola.train.data.describe import describe_data
 from spola.train.data.inputs import Inputs
 from spola.train.step.trainer import Trainer
@@ -28,6 +29,8 @@ def introduce(trainer: Trainer, inputs: Inputs, ranks: int, steps: int) -> Itera
         f"({inputs.config.model_type}) on {ranks} rank{'s' * (ranks > 1)}: {steps:,} steps of "
         f"{settings.global_batch} x {settings.seq_len} tokens, from {len(inputs.data):,} samples."
     )
+    if packed := sum(parameter.numel() for parameter in parameters if is_quantised(parameter)):
+        yield f"Of the frozen ones, {packed:,} are quantised, and mapped from their files."
     yield from describe_data(settings, inputs)
     positions = getattr(inputs.config, "max_position_embeddings", None)
     if positions and settings.seq_len > positions:

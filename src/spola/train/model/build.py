@@ -28,6 +28,7 @@ from spola.models.pretrained.files import (
 from spola.models.pretrained.hub import commit_of, pin, split_revision
 from spola.models.pretrained.language_model import meta_model
 from spola.models.pretrained.vocabulary import with_vocabulary
+from spola.models.quantised.formats import format_of
 from spola.parallel.apply.precision import keep_masters
 from spola.parallel.build import ParallelModel, build
 from spola.parallel.mesh import Mesh, mesh_of
@@ -56,8 +57,10 @@ _BUILT_IN_MODEL: dict[str, Any] = {
 
 
 def build_mesh(settings: Settings, recipe: Recipe, config: PreTrainedConfig) -> Mesh:
-    """Refuses a layout that does not fit the ranks or the model, before any data or weights are read. Collective."""
+    """Refuses a layout that does not fit, or a format that cannot be read, before any data or weights are. Collective."""
     degrees = recipe.degrees(team_of().size)
+    if not settings.draws_weights:
+        format_of(config.to_dict(), str(settings.model))
     plan(meta_model(config), recipe, degrees)
     return mesh_of(degrees, "cuda" if settings.device == "cuda" else "cpu")
 
@@ -78,7 +81,8 @@ class Blueprint:
 
     def outline(self) -> nn.Module:
         """The same shapes and types, whole and on the meta device."""
-        self._prepare(model := self._source().outline())
+        source = self._source()
+        self._prepare(model := source.packed_outline() if isinstance(source, Pretrained) else source.outline())
         keep_masters(model)
         return model
 
@@ -87,8 +91,23 @@ class Blueprint:
         if settings.draws_weights:
             return Drawn(with_vocabulary(config, size), settings.seed)
         # Frozen weights need no masters, so they stay in bfloat16 where that is how they were saved.
-        dtype = torch.bfloat16 if settings.dtype == "bfloat16" and config.dtype == torch.bfloat16 else torch.float32
-        return Pretrained(str(settings.model), config, dtype, size, zero_rows=bool(settings.lora), keeps_float32=True)
+        is_narrow = config.dtype == torch.bfloat16 or (
+            settings.lora and format_of(config.to_dict(), str(settings.model))
+        )
+        dtype, is_frozen = (
+            torch.bfloat16 if settings.dtype == "bfloat16" and is_narrow else torch.float32,
+            bool(settings.lora),
+        )
+        return Pretrained(
+            str(settings.model),
+            config,
+            dtype,
+            size,
+            zero_rows=is_frozen,
+            keeps_float32=True,
+            keeps_packed=is_frozen,
+            quantize=settings.quantize,
+        )
 
     def _prepare(self, model: nn.Module) -> None:
         settings = self.settings

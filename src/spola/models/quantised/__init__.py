@@ -1,0 +1,1 @@
+"""Models whose frozen weights stay quantised: as the Hub has them, or by Spola's own rounding."""
