@@ -14,7 +14,9 @@ from torch.nn import functional
 from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import find_source
+from spola.kernels.quantised.rounding import quantise_reference
 from spola.launch import launch
+from spola.models.quantised.targets import targets
 from tests.architectures.tiny import class_of, tiny_model
 from tests.data.chats import write_records
 from tests.train.runs import Runs
@@ -148,16 +150,19 @@ class Trials:
 
     def lora(self):
         run = self.train("lora", lora=2)
-        adapted = PeftModel.from_pretrained(
-            self.load(self.source), run.out / "adapter", is_trainable=True, strict_adapter_check="error"
-        ).eval()
-        tokens = _examples()[2][0]
+        adapted, tokens = self.same_adapter(run), _examples()[2][0]
         with torch.no_grad():
             under_peft, merged = (
                 text_model(model)(input_ids=tokens, use_cache=False).logits
                 for model in (adapted.get_base_model(), self.exported(run))
             )
         assert (under_peft - merged).abs().max() <= 1e-4 * merged.abs().max(), "the merged model differs from PEFT's"
+
+    def same_adapter(self, run):
+        """The run's adapter under PEFT, once it is known to be one step of SGD there."""
+        adapted = PeftModel.from_pretrained(
+            self.load(self.source), run.out / "adapter", is_trainable=True, strict_adapter_check="error"
+        ).eval()
         factors = {name: p for name, p in adapted.named_parameters() if "lora_B" in name}
         learnt = {name: p.detach().clone() for name, p in factors.items()}
         for factor in factors.values():
@@ -168,6 +173,27 @@ class Trials:
         for name, factor in factors.items():
             error = (learnt[name] + (0 if factor.grad is None else factor.grad)).abs().max()
             assert error <= 2e-3 * learnt[name].abs().max() + 1e-5 * largest, f"{name} is off"
+            factor.detach().copy_(learnt[name])
+        return adapted
+
+    def round_source(self):
+        """Makes each matrix one that int8 holds exactly, so that the plain model is the reference for --quantize."""
+        model = self.load(self.source)
+        for weight, target in targets(model).items():
+            for matrix in (
+                (weight.detach().mT if target.is_transposed else weight.detach())
+                if weight.ndim == 3
+                else [weight.detach()]
+            ):
+                for _ in range(3):  # A scale is rounded too, so the first time may leave the largest code at 126.
+                    matrix.copy_(quantise_reference(matrix, "int8").widen_reference())
+        model.save_pretrained(self.source)
+
+    def quantised(self):
+        (folder := self.folder / "rounded").mkdir()
+        (rounded := Trials(self.kind, folder)).round_source()
+        run = rounded.train("quantised", lora=2, quantize="int8")
+        rounded.same_tokens({run.out: rounded.same_adapter(run).get_base_model()}, "int8")
 
     def packing(self):
         """Packed, the four samples are two passes over the examples, which have the same mean."""
@@ -269,7 +295,10 @@ class Trials:
         models = {self.source: self.plain}
         if (self.folder / "lora/model/config.json").exists():
             models[self.folder / "lora/adapter"] = self.load(self.folder / "lora/model")
-        found = launch(_generate, list(map(str, models)), ranks=2, backend="spola")
+        self.same_tokens(models)
+
+    def same_tokens(self, models, quantize=None):
+        found = launch(_generate, list(map(str, models)), quantize, ranks=2, backend="spola")
         for tokens, model in zip(found, models.values(), strict=True):
             with torch.no_grad():
                 options = {
@@ -285,10 +314,10 @@ class Trials:
             )
 
 
-def _generate(names):
+def _generate(names, quantize):
+    models = (load(find_source(name, is_quantised=bool(quantize)), quantize=quantize) for name in names)
     written = [
-        continue_tokens(load(find_source(name)), _PROMPT, Clock(), max_new_tokens=_NEW_TOKENS, do_sample=False)
-        for name in names
+        continue_tokens(model, _PROMPT, Clock(), max_new_tokens=_NEW_TOKENS, do_sample=False) for model in models
     ]
     dist.barrier()
     return written
@@ -315,4 +344,5 @@ CELLS = {
     "Global": Trials.global_,
     "Resume": Trials.resume,
     "Generate": Trials.generate,
+    "Quantised": Trials.quantised,
 }

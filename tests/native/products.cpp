@@ -65,6 +65,41 @@ bool packed_products_are_exact(const Unit& unit, Type left_type, Type right_type
   return true;
 }
 
+// Each buffer has exactly its size. Scales of 1 and 2 keep every sum of whole codes exact.
+bool quantised_products_are_exact(const Unit& unit, Code code, size_t inputs, int lanes) {
+  constexpr size_t kOutputs = 71, kCount[] = {5};
+  const size_t bytes = (inputs * bits_of(code) + 7) / 8, runs = (inputs + kRun - 1) / kRun;
+  std::vector<uint8_t> codes(kOutputs * bytes);
+  std::vector<BFloat16> scales(kOutputs * runs);
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = code == Code::e4m3 ? 0x38 + i % 4 * 0x48 % 0x90 : i * 37;
+  for (size_t i = 0; i < scales.size(); ++i) scales[i] = BFloat16(1 + i % 3 % 2);
+  const Part part{code, codes.data(), bytes, scales.data(), Type::bfloat16, runs, 1, kRun, 0, kOutputs, 0, inputs};
+  const QuantisedMatrix matrix{{part}};
+  auto rows = numbers<float>(kCount[0] * inputs);
+  std::vector<float> streamed(kCount[0] * kOutputs, NAN), packed = streamed;
+  stream_products(streamed.data(), rows.data(), {&matrix, 1}, kCount, 2, lanes);
+  const Term term{{rows.data(), Type::float32, kCount[0], inputs, inputs}, {matrix, true}};
+  multiply(unit, Product{{packed.data(), Type::float32, kCount[0], kOutputs, kOutputs}, {&term, 1}});
+  for (size_t i = 0; i < packed.size(); ++i) {
+    float sum = 0;
+    for (size_t k = 0; k < inputs; ++k) sum += rows[i / kOutputs * inputs + k] * part(i % kOutputs, k);
+    if (streamed[i] != sum || packed[i] != sum) return false;
+  }
+  return true;
+}
+
+bool rounding_is_close() {
+  constexpr size_t kColumns = 37;
+  auto weights = numbers<float>(kColumns);
+  std::vector<uint8_t> codes(kRun);
+  std::vector<BFloat16> scales(2);
+  quantise(codes.data(), scales.data(), Code::int4, {weights.data(), Type::float32, 1, kColumns, kColumns}, 2);
+  const Part part{Code::int4, codes.data(), kRun, scales.data(), Type::bfloat16, 2, 1, kRun, 0, 1, 0, kColumns};
+  for (size_t k = 0; k < kColumns; ++k)
+    if (!(std::abs(part(0, k) - weights[k]) < 2)) return false;
+  return true;
+}
+
 constexpr size_t kRows = 70, kWidth = 18;
 
 // With inputs that are all 1, every result is known. Each buffer has exactly its size.
@@ -128,7 +163,7 @@ bool decoding_stays_finite() {
 }  // namespace
 
 int main() {
-  bool right = decoding_stays_finite();
+  bool right = decoding_stays_finite() && rounding_is_close();
   for (const int lanes : {4, 8, 16}) {
     for (const size_t inputs : {1, 37, 1100}) {
       right &= products_are_exact<float>(Type::float32, 13, inputs, lanes);
@@ -138,6 +173,8 @@ int main() {
   }
   for (const Unit& unit : units()) {
     right &= layers_give_what_ones_must(unit);
+    for (const Code code : {Code::int8, Code::int4, Code::e2m1, Code::e4m3})
+      for (const int lanes : {4, 8, 16}) right &= quantised_products_are_exact(unit, code, lanes == 8 ? 4200 : 101, lanes);
     right &= packed_products_are_exact<float, BFloat16>(unit, Type::float32, Type::bfloat16, 71, 37, 83);
     right &= packed_products_are_exact<BFloat16, Float16>(unit, Type::bfloat16, Type::float16, 7, 1100, 33);
   }

@@ -57,7 +57,7 @@ _BUILT_IN_MODEL: dict[str, Any] = {
 
 
 def build_mesh(settings: Settings, recipe: Recipe, config: PreTrainedConfig) -> Mesh:
-    """Refuses a layout that does not fit, or a format that cannot be read, before any data or weights are. Collective."""
+    """Refuses a layout that does not fit and an unknown format, before data or weights are read. Collective."""
     degrees = recipe.degrees(team_of().size)
     if not settings.draws_weights:
         format_of(config.to_dict(), str(settings.model))
