@@ -200,3 +200,15 @@ def test_a_wrapper_tensor_has_a_shape_without_memory_and_sees_every_operation():
 
     wrapper = tensors.make_wrapper(Wrapper, (1 << 30, 1 << 30), dtype=torch.bool)
     assert (wrapper.shape[0], type(wrapper.sum()), wrapper.sum()) == (1 << 30, torch.Tensor, 7)
+
+
+def test_a_copy_and_a_reshape_reach_a_subclass_under_these_names():
+    class Recorder(tensors.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen = []
+    with Recorder():
+        torch.ones(2, 3).double().T.reshape(-1)
+    assert {tensors.TO_COPY, tensors.UNSAFE_VIEW} <= set(seen)

@@ -150,7 +150,8 @@ def test_views_keep_the_codes_and_all_else_gets_the_values(mode):
     ]
     with mode():
         for operation in views + others:
-            assert isinstance(result := operation(weight), Quantised) == (operation in views)
+            result = operation(weight)
+            assert isinstance(result, Quantised) == (operation in views)
             assert_equal(result * 1, operation(plain))
         with pytest.raises(ValueError, match="Quantised weights cannot change"):
             weight.add_(1)

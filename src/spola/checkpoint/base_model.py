@@ -104,6 +104,8 @@ class FrozenWeights:
             parameters = {name: p for name, p in NamedModel(model).values.items() if isinstance(p, nn.Parameter)}
             states = [innermost(optimizer).state for optimizer in listed(optimizers)]
             frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
+            if any(map(is_quantised, frozen.values())):
+                self.entry["quantised"] = True
             self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if name in frozen}
             unchanged = self._unchanged(_Base(self._files, model), frozen)
             for name, parameter in parameters.items():

@@ -36,6 +36,9 @@ class ModelExport:
         origin, model, config, follows_origin = Origin.of(reader, base), None, None, False
         if CONFIG in self._files:
             model, config, follows_origin = _configure(json.loads(self._files.pop(CONFIG)), reader, origin)
+        if dtype is None and reader.manifest.get("base", {}).get("quantised"):  # A model that size needs 16 bits.
+            is_half = origin and "float16" in (origin.config.get("dtype"), origin.config.get("torch_dtype"))
+            dtype = torch.float16 if is_half else torch.bfloat16
         weights = ExportWeights(reader, model, origin, dtype, base)
         self._shards = _plan_shards(weights.pieces(follows_origin=follows_origin, carries=not text_only))
         outlines = {key: outline for _, own in self._shards.values() for key, outline in own.items()}
@@ -121,8 +124,9 @@ def export_model(
 
     If the checkpoint knows the saved model that its run began from, the export has that model's config, keys and
     float32 tensors, and carries over what the run did not load. LoRA adapters are merged into their weights, in
-    float32. If the export needs tensors of a saved model that has since moved, `base` is where it is now.
-    `text_only` leaves out towers and prediction layers, and so needs no saved model after full fine-tuning.
+    float32, and over quantised weights then cast to 16 bits. If the export needs tensors of a saved model that has
+    since moved, `base` is where it is now. `text_only` leaves out towers and prediction layers, and so needs no saved
+    model after full fine-tuning.
 
     Example:
         from spola.checkpoint import export_model

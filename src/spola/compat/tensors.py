@@ -23,7 +23,8 @@ COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 multiply_each = torch._foreach_mul_
 is_immutable_zero = Tensor._is_zerotensor
 count_of_writes = attrgetter("_version")
-TO_COPY = torch.ops.aten._to_copy.default
+TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
+"""What `to` and `reshape` become for a subclass, where they copy."""
 make_wrapper: Any = Tensor._make_wrapper_subclass
 without_torch_function: Any = torch._C._disabled_torch_function_impl
 

@@ -34,7 +34,7 @@ def quantise(weight: Tensor, scheme: Scheme) -> Part:
 
 
 def quantise_reference(weight: Tensor, scheme: Scheme) -> Part:
-    runs = functional.pad(weight.float(), (0, -weight.shape[1] % RUN)).unflatten(1, (-1, RUN))
+    runs = functional.pad(weight.float().contiguous(), (0, -weight.shape[1] % RUN)).unflatten(1, (-1, RUN))
     extreme = torch.where(runs.amax(-1) > -runs.amin(-1), runs.amax(-1), runs.amin(-1))
     scales = extreme / 127 if scheme == "int8" else _int4_scales(runs / extreme[..., None]) * extreme
     scales, most = scales.masked_fill(extreme == 0, 0).bfloat16(), 127 if scheme == "int8" else 7

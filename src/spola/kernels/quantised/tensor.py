@@ -5,6 +5,7 @@ cuts of a layout need to know nothing of them. The kernels read the codes. Any o
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from spola import _core
 from spola.compat.dtensor import values
-from spola.compat.tensors import TO_COPY, make_wrapper, tree_map_only, without_torch_function
+from spola.compat.tensors import TO_COPY, UNSAFE_VIEW, make_wrapper, tree_map_only, without_torch_function
 from spola.kernels.native import NATIVE_TYPES
 from spola.kernels.quantised.codes import Matrices, Part
 
@@ -71,8 +72,11 @@ class Quantised(Tensor):
             raise ValueError(f"Quantised weights cannot change, but {function} writes to them. Widen them first.")
         if (result := function.decompose(*args, **kwargs)) is not NotImplemented:  # Inference mode does not do that.
             return result
-        args, kwargs = tree_map_only(Quantised, Quantised.widen, (args, kwargs))
-        return (aten.reshape if function is aten.view.default else function)(*args, **kwargs)
+        # A transposed tensor stays so through `contiguous()`, and its widened copy may then have no such view.
+        plain = aten.reshape if function in (aten.view.default, UNSAFE_VIEW) else function
+        with _for_a_view_of(args[0]) if function.is_view else nullcontext():
+            args, kwargs = tree_map_only(Quantised, Quantised.widen, (args, kwargs))
+        return plain(*args, **kwargs)
 
 
 def is_quantised(tensor: Tensor) -> bool:
@@ -84,10 +88,15 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.widen().contiguous() if isinstance(tensor, Quantised) else tensor
 
 
+def _for_a_view_of(x: Tensor) -> AbstractContextManager[Any]:
+    """Only an inference tensor may have one as its view."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() and not x.is_inference() else nullcontext()
+
+
 def _like(
     x: Quantised, matrices: Matrices | None = None, *, ndim: int = 0, flips: bool = False, dtype: Any = None
 ) -> Quantised:
-    with torch.inference_mode(x.is_inference()):  # A view must be of its base's kind.
+    with _for_a_view_of(x):
         return Quantised(matrices or x.matrices, dtype or x.dtype, ndim or x.ndim, x.is_transposed != flips)
 
 
