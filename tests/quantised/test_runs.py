@@ -51,7 +51,7 @@ def test_lora_has_the_dequantised_models_gradients_and_merges_into_16_bits(tmp_p
     adapted = trials.same_adapter(run)
     merged = dict(adapted.merge_and_unload().state_dict())
     torch.testing.assert_close(dict(trials.exported(run).state_dict()), merged, rtol=2**-7, atol=1e-6)
-    assert {weight.dtype for weight in run.weights().values() if weight.ndim > 1} == {torch.bfloat16}
+    assert {weight.dtype for key, weight in run.weights().items() if ".gate." not in key} == {torch.bfloat16}
     saved = [key for file in run.out.glob("checkpoints/*/*.safetensors") for key in load_file(file)]
     assert saved
     assert not [key for key in saved if key.startswith("model/") and "lora" not in key and "bias" not in key]
