@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -11,10 +10,20 @@ from peft import LoraConfig, get_peft_model
 
 from spola.bench import options
 from spola.bench.runner import Results
-from spola.bench.training import ENGLISH, SPOLA, TYPES, SetUp, machine, peer_types, race, records_of
+from spola.bench.training import (
+    SPOLA,
+    TYPES,
+    SetUp,
+    english_tokens,
+    machine,
+    peer_types,
+    race,
+    records_of,
+    share_of,
+)
 from spola.data.batch import IGNORED, Batch
 from spola.models.expert_layer import expert_layer
-from spola.models.pretrained.files import read_config, read_tokenizer
+from spola.models.pretrained.files import read_config
 from spola.models.pretrained.language_model import meta_model
 from spola.train.model.build import weights_to_adapt
 from spola.train.settings import Settings
@@ -33,10 +42,7 @@ def _batch(given: options.Finetune) -> Batch:
     vocabulary = read_config(given.model, "--model").get_text_config().vocab_size
     tokens = torch.randint(vocabulary, (given.global_batch, given.seq_len), generator=torch.Generator().manual_seed(0))
     if given.real_text:
-        if (tokenizer := read_tokenizer(given.model)) is None:
-            raise ValueError(f"--real-text needs a tokenizer, but {given.model} has none.")
-        ids = tokenizer(ENGLISH, add_special_tokens=False, verbose=False).input_ids
-        tokens = torch.tensor(list(islice(cycle(ids), tokens.numel()))).view_as(tokens)
+        tokens = english_tokens(given.model, given.global_batch, given.seq_len)
     positions = (torch.arange(given.seq_len) % -(-given.seq_len // 2)).expand_as(tokens)
     return Batch(tokens, tokens.masked_fill(positions < given.seq_len // 4, IGNORED), positions)
 
@@ -64,8 +70,8 @@ def operations(given: options.Finetune, batch: Batch) -> float:
 
 def _spola(given: options.Finetune, batch: Batch, set_up: SetUp) -> Step:
     settings = Settings(model=given.model, lora=given.lora, dtype=set_up.dtype, balance="none")
-    mesh = (trainer := make_trainer(settings, read_config(given.model, "--model"))).mesh
-    share = Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(batch).values()))
+    trainer = make_trainer(settings, read_config(given.model, "--model"))
+    share = share_of(batch, trainer.mesh)
     trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
     return lambda: (trainer.step(share, _LR).loss, trained)
 

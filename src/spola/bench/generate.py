@@ -1,14 +1,18 @@
-"""Times prefill and decoding beside transformers' own set-ups, and beside the limit that memory sets."""
+"""Times prefill and decoding beside transformers or llama.cpp, and beside the limit that memory sets."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import cycle, islice, takewhile
 from operator import eq
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -17,12 +21,14 @@ from transformers.distributed.configuration_utils import DistributedConfig
 
 from spola.bench import options
 from spola.bench.runner import Contender, Results, take_turns, time_in_turn
+from spola.bench.training import machine
 from spola.generate.model import load
 from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import ModelFiles, find_source
+from spola.kernels.quantised.tensor import Quantised
 from spola.launch import choose_devices
 from spola.models.expert_layer import expert_layer
-from spola.models.pretrained.language_model import meta_model
+from spola.parallel.weights.pretrained import Pretrained
 
 _WARM_UP_TOKENS = 48  # Enough to reach nearly every expert, whose pages are read on first use.
 _READ_BYTES = 1 << 29  # What each rank reads to measure the bandwidth: far more than a cache holds.
@@ -31,19 +37,45 @@ _LIMIT = "memory bandwidth"
 Continue = Callable[[list[int], int, Clock], list[int]]
 
 
-def _step_bytes(source: ModelFiles, dtype: str) -> float:
+def _step_bytes(source: ModelFiles, given: options.Generate) -> float:
     """The weights that a decode step must read: its own experts, and all else but the embedding."""
-    model = meta_model(source.config)
-    config, elements = model.config.get_text_config(), 0.0
+    dtype = getattr(torch, given.dtype)
+    model = Pretrained(
+        source.weights, source.config, dtype, keeps_packed=True, quantize=given.quantize
+    ).packed_outline()
+    config, total = model.config.get_text_config(), 0.0
     for module in model.modules():
         for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):
-            elements += weight.numel() * (config.num_experts_per_tok / len(weight) if expert_layer(module) else 1)
-    return elements * int(getattr(torch, dtype).itemsize)
+            size = weight.packed_bytes if isinstance(weight, Quantised) else weight.nbytes
+            total += size * (config.num_experts_per_tok / len(weight) if expert_layer(module) else 1)
+    return total
 
 
 def _spola(source: ModelFiles, given: options.Generate) -> Continue:
-    model = load(source, given.dtype, given.device)
+    model = load(source, given.dtype, given.device, given.quantize)
     return lambda prompt, count, clock: continue_tokens(model, prompt, clock, **_greedy(count))
+
+
+def _llama_cpp(_: ModelFiles, given: options.Generate) -> Continue:
+    """With flash attention, which is its default, and a greedy choice that costs next to nothing."""
+    llama, threads = import_module("llama_cpp"), torch.get_num_threads()
+    positions = given.prompt_tokens + given.new_tokens + 1
+    model = llama.Llama(
+        given.gguf, n_ctx=positions, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+    )
+
+    def run(prompt: list[int], count: int, clock: Clock) -> list[int]:
+        model.reset()
+        clock.put(torch.tensor(prompt))
+        tokens: list[int] = []
+        for _ in range(count):
+            model.eval(tokens[-1:] or prompt)
+            logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
+            tokens.append(int(logits.argmax()))
+            clock.put(torch.tensor(tokens[-1:]))
+        return tokens
+
+    return run
 
 
 def _transformers(source: ModelFiles, given: options.Generate) -> Continue:
@@ -92,21 +124,25 @@ def run(given: options.Generate) -> Results:
     given = replace(given, device=devices.type)
     if source.adapter:
         raise ValueError(f"--model {source.adapter} is an adapter. Time its model, {source.weights}.")
+    if given.gguf and not (find_spec("llama_cpp") and Path(given.gguf).is_file()):
+        raise ValueError(f"--gguf {given.gguf} must be a file, and needs a package: pip install llama-cpp-python")
+    peer, both = "llama.cpp" if given.gguf else "transformers", (devices.ranks, 1)
+    sizes, peers_way = ((1,), _llama_cpp) if given.gguf else (both, _transformers)
     ways = {
-        "spola": (_spola, devices.backend),
-        "transformers": (_transformers, devices.backend.replace("spola", "gloo")),
+        "spola": (_spola, devices.backend, both),
+        peer: (peers_way, devices.backend.replace("spola", "gloo"), sizes),
     }
     contenders = {
         (name, size): Contender(partial(_turn, way, source, given), size, backend)
-        for name, (way, backend) in ways.items()
-        for size in (devices.ranks, 1)
+        for name, (way, backend, own_sizes) in ways.items()
+        for size in own_sizes
     }
     contenders[_LIMIT, devices.ranks] = Contender(partial(_bandwidth, devices.type), devices.ranks, devices.backend)
     bandwidths = (turns := take_turns(contenders, given.rounds)).pop((_LIMIT, devices.ranks))
     prefill = {key: given.prompt_tokens / statistics.median(t[0] for t in runs) for key, runs in turns.items()}
     decode = {key: 1 / statistics.median(t[1] for t in runs) for key, runs in turns.items()}
-    best = [max(speeds["transformers", size] for size in (devices.ranks, 1)) for speeds in (prefill, decode)]
-    ours, step_bytes = turns["spola", devices.ranks][0][2], _step_bytes(source, given.dtype)
+    best = [max(speeds[peer, size] for size in sizes) for speeds in (prefill, decode)]
+    ours, step_bytes = turns["spola", devices.ranks][0][2], _step_bytes(source, given)
     decode[_LIMIT, devices.ranks] = statistics.median(bandwidths) / step_bytes
     records = [
         {
@@ -121,5 +157,5 @@ def run(given: options.Generate) -> Results:
         }
         for key, speed in decode.items()
     ]
-    title = f"{given.model}, {given.dtype}, on {devices.type}: {given.prompt_tokens} tokens in, {given.new_tokens} out."
-    yield f"{title} Speed-ups are over transformers' better set-up.", records
+    title = f"{given.model}, {given.quantize or given.dtype}, on {machine(devices.type)}: {given.prompt_tokens} tokens in, {given.new_tokens} out."
+    yield f"{title} Speed-ups are over the best set-up of {peer}.", records

@@ -149,6 +149,41 @@ class Generate(_OnAnyDevice, Options):
     """The type of the weights."""
     rounds: int = 3
     """Turns for each contender."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Hold Spola's weights so."""
+    gguf: str | None = None
+    """The same model as a GGUF file, on which llama.cpp is the peer in place of transformers. It needs the package
+    llama-cpp-python."""
+
+
+@dataclass(frozen=True)
+class Quantised(Options):
+    """A LoRA step on English over int8 and int4 weights, beside the model as it is saved: speed, memory and loss.
+
+    `peak` sums the ranks' peak resident memory, with the pages of mapped files. `loss` is that of other English, before
+    any training. A model that is saved quantised runs only as it is.
+    """
+
+    model: str = GRANITE
+    """A Hub id or a folder."""
+    ranks: int = 1
+    """Local ranks, which share the cores."""
+    lora: int = 16
+    """The adapters' rank."""
+    global_batch: int = 4
+    """Samples in a step."""
+    micro_batch: int | None = None
+    """The most that a rank runs at once; by default its whole share."""
+    seq_len: int = 256
+    """Tokens in a sample."""
+    recompute: bool = False
+    """Keep only each block's input."""
+    eval_samples: int = 16
+    """Samples for the loss."""
+    steps: int = 2
+    """Timed steps in a turn, after one that is not; the median counts."""
+    rounds: int = 2
+    """Turns for each contender."""
 
 
 @dataclass(frozen=True)

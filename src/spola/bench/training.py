@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from pydoc_data.topics import topics
 from typing import Any, Literal, NamedTuple
 
@@ -11,8 +12,11 @@ import torch
 import torch.distributed as dist
 
 from spola.bench.runner import Contender, Record, Steps, take_turns, time_in_turn, time_steps
+from spola.data.batch import Batch
 from spola.kernels.grouped.native import Packed
 from spola.kernels.native import has_instructions, unit_for
+from spola.models.pretrained.files import read_tokenizer
+from spola.parallel.mesh import Mesh
 
 Type = Literal["float32", "bfloat16"]
 TYPES: tuple[Type, ...] = ("float32", "bfloat16")
@@ -29,6 +33,18 @@ class SetUp(NamedTuple):
     experts: str = ""
     """transformers' `experts_implementation`."""
     is_compiled: bool = False
+
+
+def english_tokens(model: str, samples: int, length: int) -> torch.Tensor:
+    """[samples, length] of `ENGLISH`, by the model's tokenizer."""
+    if (tokenizer := read_tokenizer(model)) is None:
+        raise ValueError(f"Real text needs a tokenizer, but {model} has none.")
+    ids = tokenizer(ENGLISH, add_special_tokens=False, verbose=False).input_ids
+    return torch.tensor(list(islice(cycle(ids), samples * length))).view(samples, length)
+
+
+def share_of(batch: Batch, mesh: Mesh) -> Batch:
+    return Batch(*(whole.tensor_split(mesh.data_size)[mesh.data_rank] for whole in vars(batch).values()))
 
 
 def peer_types(device: str, asked: bool = False) -> tuple[Type, ...]:
