@@ -19,13 +19,15 @@ Floats multiply(const Matrix& matrix, const Floats& rows, int threads, std::span
   Floats out(std::reduce(counts.begin(), counts.end()) * matrix.outputs);
   if (matrix.weights) {
     GroupedProduct{out.data(), rows.data(), matrix.weights, matrix.type, matrix.outputs, matrix.inputs, counts}.run(
-      threads);
+        threads);
   } else {
     stream_products(out.data(), rows.data(), matrix.quantised, counts, threads);
   }
   if (matrix.rank) {
-    const Floats narrow = multiply({matrix.a, Type::float32, matrix.rank, matrix.inputs, nullptr}, rows, threads, counts);
-    const Floats change = multiply({matrix.b, Type::float32, matrix.outputs, matrix.rank, nullptr}, narrow, threads, counts);
+    const Floats narrow =
+        multiply({matrix.a, Type::float32, matrix.rank, matrix.inputs, nullptr}, rows, threads, counts);
+    const Floats change =
+        multiply({matrix.b, Type::float32, matrix.outputs, matrix.rank, nullptr}, narrow, threads, counts);
     for (size_t i = 0; i < out.size(); ++i) out[i] += change[i];
   }
   if (matrix.bias)

@@ -16,7 +16,7 @@ struct Matrix {
   const void* weights;  // [outputs, inputs]
   Type type;
   size_t outputs, inputs;
-  const float* bias;  // May be null.
+  const float* bias;                                // May be null.
   std::span<const QuantisedMatrix> quantised = {};  // In place of `weights`, if those are null.
   const float *a = nullptr, *b = nullptr;  // LoRA's [rank, inputs] and [outputs, rank], with its scale in either.
   size_t rank = 0;

@@ -137,9 +137,8 @@ void GroupedProduct::run(int threads, int lanes) const {
   // torch's threads: its OpenMP library is already loaded, and serves us too.
 #pragma omp parallel for num_threads(threads) if (threads > 1)
   for (int part = 0; part < threads; ++part) {
-    with_single_or_half(type, [&]<class T>(T) {
-      with_widest(lanes, [&]<class Set>(Set) { multiply<Set, T>(*this, part, threads); });
-    });
+    with_single_or_half(
+        type, [&]<class T>(T) { with_widest(lanes, [&]<class Set>(Set) { multiply<Set, T>(*this, part, threads); }); });
   }
 }
 

@@ -11,7 +11,9 @@ class Operand {
   Operand() = default;
   Operand(const View& view) : view_(view) {}
   Operand(const QuantisedMatrix& matrix, bool is_transposed)
-      : view_{nullptr, Type::float32, matrix.rows(), matrix.columns(), 0, 0}, matrix_(&matrix), is_transposed_(is_transposed) {
+      : view_{nullptr, Type::float32, matrix.rows(), matrix.columns(), 0, 0},
+        matrix_(&matrix),
+        is_transposed_(is_transposed) {
     if (is_transposed) view_ = view_.transposed();
   }
 

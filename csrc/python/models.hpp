@@ -19,12 +19,12 @@ inline void bind_experts(nb::module_& m) {
 
 inline void bind_decode(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Address weights, Type type, size_t outputs, size_t inputs, Address bias) {
-        new (self) Matrix{at(weights), type, outputs, inputs, at<float>(bias)};
-      })
-      .def("__init__", [](Matrix* self, const QuantisedStack& weights, size_t outputs, size_t inputs, Address bias) {
-        new (self) Matrix{nullptr, Type::float32, outputs, inputs, at<float>(bias), weights.untransposed()};
-      })
+      .def("__init__", [](Matrix* self, Address weights, Type type, size_t outputs, size_t inputs,
+                          Address bias) { new (self) Matrix{at(weights), type, outputs, inputs, at<float>(bias)}; })
+      .def("__init__",
+           [](Matrix* self, const QuantisedStack& weights, size_t outputs, size_t inputs, Address bias) {
+             new (self) Matrix{nullptr, Type::float32, outputs, inputs, at<float>(bias), weights.untransposed()};
+           })
       .def("adapt", [](Matrix& self, Address a, Address b, size_t rank) {
         self.a = at<float>(a), self.b = at<float>(b), self.rank = rank;
       });

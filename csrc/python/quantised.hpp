@@ -34,11 +34,22 @@ inline void read_ahead(const std::vector<Span>& spans) {
 
 inline void bind_quantised(nb::module_& m) {
   using Two = std::pair<size_t, size_t>;
-  nb::enum_<Code>(m, "Code").value("int8", Code::int8).value("int4", Code::int4).value("e2m1", Code::e2m1).value("e4m3", Code::e4m3);
-  nb::class_<Part>(m, "Part").def("__init__", [](Part* self, Code code, Span codes, std::tuple<Address, Type, size_t> scales, Two block, Two rows, Two columns) {
-    const auto [address, type, stride] = scales;
-    new (self) Part{code, at<uint8_t>(codes.first), codes.second, at(address), type, stride, block.first, block.second, rows.first, rows.second, columns.first, columns.second};
-  });
+  nb::enum_<Code>(m, "Code")
+      .value("int8", Code::int8)
+      .value("int4", Code::int4)
+      .value("e2m1", Code::e2m1)
+      .value("e4m3", Code::e4m3);
+  nb::class_<Part>(m, "Part").def(
+      "__init__", [](Part* self, Code code, Span codes, std::tuple<Address, Type, size_t> scales, Two block, Two rows,
+                     Two columns) {
+        const auto [address, type, stride] = scales;
+        new (self) Part{code,          at<uint8_t>(codes.first),
+                        codes.second,  at(address),
+                        type,          stride,
+                        block.first,   block.second,
+                        rows.first,    rows.second,
+                        columns.first, columns.second};
+      });
   nb::class_<QuantisedStack>(m, "QuantisedStack")
       .def("__init__",
            [](QuantisedStack* self, const std::vector<std::vector<Part>>& experts) {
@@ -60,7 +71,8 @@ inline void bind_quantised(nb::module_& m) {
           FreeGil())
       .def(
           "stream_products",
-          [](const QuantisedStack& self, Address out, Address rows, const std::vector<size_t>& counts, int threads, int lanes) {
+          [](const QuantisedStack& self, Address out, Address rows, const std::vector<size_t>& counts, int threads,
+             int lanes) {
             stream_products(at<float>(out), at<float>(rows), self.untransposed(), counts, threads, lanes);
           },
           FreeGil());

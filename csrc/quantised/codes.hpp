@@ -68,7 +68,8 @@ void decode(Baseline, Run<Baseline>& to, const uint8_t* codes, float scale) {
 #if defined(__x86_64__)
 // Sixteen e4m3 as float16, each kE4m3InHalf times too small.
 [[gnu::target("avx2")]] inline void e4m3_as_halves(__m256i& to, const uint8_t* codes) {
-  const __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 7);
+  const __m256i wide =
+      _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 7);
   // The sign now fills the exponent's first bit too. That bit must be 0, except in NaN, whose other bits are all 1.
   const __m256i first = _mm256_set1_epi16(0x4000), carried = _mm256_add_epi16(wide, _mm256_set1_epi16(0x80));
   to = _mm256_xor_si256(_mm256_andnot_si256(first, wide), _mm256_and_si256(first, _mm256_xor_si256(wide, carried)));
@@ -94,9 +95,11 @@ template <Code kCode>
       const Words own = (Words{} + word) >> kLane * 4;
       if constexpr (kCode == Code::int4) {
         to[i] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(reinterpret_cast<__m256i>(own & 15)), factor, factor * -8);
-      } else {  // The table is of sizes. Its entries hold their own index too, which the code then cancels but for the sign.
+      } else {  // The table is of sizes. Its entries hold their own index too, which the code then cancels but for the
+                // sign.
         const Words table = reinterpret_cast<Words>(_mm256_load_ps(kE2m1) * factor) ^ kLane << 28;
-        const __m256i size = _mm256_permutevar8x32_epi32(reinterpret_cast<__m256i>(table), reinterpret_cast<__m256i>(own));
+        const __m256i size =
+            _mm256_permutevar8x32_epi32(reinterpret_cast<__m256i>(table), reinterpret_cast<__m256i>(own));
         to[i] = reinterpret_cast<__m256>(reinterpret_cast<Words>(size) ^ own << 28);
       }
     }

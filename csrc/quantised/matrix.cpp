@@ -23,8 +23,8 @@ template <class Set, Code kCode, class Scale>
 void widen_runs(const View out, const Part part, size_t row, size_t column) {
   const size_t runs_in_block = part.block_columns / kRun, first_run = (part.column + column) / kRun;
   const size_t first_left = runs_in_block - first_run % runs_in_block;
-  const Scale* scales = static_cast<const Scale*>(part.scales) + (part.row + row) / part.block_rows * part.scale_stride +
-                        first_run / runs_in_block;
+  const Scale* scales = static_cast<const Scale*>(part.scales) +
+                        (part.row + row) / part.block_rows * part.scale_stride + first_run / runs_in_block;
   const uint8_t* codes = part.codes_at(row, column);
   float* to = static_cast<float*>(out.data);
   for (size_t i = 0, rows_left = part.block_rows - (part.row + row) % part.block_rows; i < out.rows; ++i) {
@@ -45,7 +45,9 @@ void widen_part(const View& out, const Part& part, size_t row, size_t column, in
   if (whole) {
     with_code(part.code, [&]<Code kCode>(CodeTag<kCode>) {
       with_scale(part.scale_type, [&]<class Scale>(Scale) {
-        with_widest(lanes, [&]<class Set>(Set) { widen_runs<Set, kCode, Scale>(out.with_columns(0, whole), part, row, column); });
+        with_widest(lanes, [&]<class Set>(Set) {
+          widen_runs<Set, kCode, Scale>(out.with_columns(0, whole), part, row, column);
+        });
       });
     });
   }
@@ -71,7 +73,8 @@ void QuantisedMatrix::widen(const View& out, size_t row, size_t column, int lane
   for (size_t i = 0; i < out.rows; ++i) {
     widen({line.data(), Type::float32, 1, out.columns, out.columns}, row + i, column, lanes);
     with_single_or_half(out.type, [&]<class T>(T) {
-      vectorised([&] { std::ranges::transform(line, static_cast<T*>(out.at(i)), [](float value) { return T(value); }); });
+      vectorised(
+          [&] { std::ranges::transform(line, static_cast<T*>(out.at(i)), [](float value) { return T(value); }); });
     });
   }
 }

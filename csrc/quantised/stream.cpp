@@ -42,7 +42,8 @@ void widen_scales(float* to, const Part& part, size_t row, size_t first_run, siz
 
 // Adds to `width` outputs of `count` rows, which is at most kRows.
 template <class Set, Code kCode, int kRows>
-void tile(float* out, size_t outputs, size_t width, const float* rows, size_t inputs, size_t count, const Panel& panel) {
+void tile(float* out, size_t outputs, size_t width, const float* rows, size_t inputs, size_t count,
+          const Panel& panel) {
   using Vector = typename Set::Vector;
   if constexpr (kRows > 1) {
     if (count < kRows) return tile<Set, kCode, kRows - 1>(out, outputs, width, rows, inputs, count, panel);
@@ -71,7 +72,8 @@ void tile(float* out, size_t outputs, size_t width, const float* rows, size_t in
   float totals[(kSums + Set::kLanes - 1) / Set::kLanes][Set::kLanes];
   unrolled<std::size(totals)>([&](int i) { std::memcpy(totals[i], &sums[i], sizeof(Vector)); });
   for (size_t i = 0; i < kRows; ++i)
-    for (size_t j = 0; j < width; ++j) out[i * outputs + j] += totals[i * kPanel / Set::kLanes][i * kPanel % Set::kLanes + j];
+    for (size_t j = 0; j < width; ++j)
+      out[i * outputs + j] += totals[i * kPanel / Set::kLanes][i * kPanel % Set::kLanes + j];
 }
 
 // One expert's rows, and their results.
@@ -142,7 +144,8 @@ void stream_products(float* out, const float* rows, std::span<const QuantisedMat
   // Each thread takes the same outputs of every expert, which is even however the rows fall.
 #pragma omp parallel for num_threads(threads) if (threads > 1)
   for (int share = 0; share < threads; ++share) {
-    const size_t begin = panels * share / threads * kPanel, end = std::min(panels * (share + 1) / threads * kPanel, outputs);
+    const size_t begin = panels * share / threads * kPanel,
+                 end = std::min(panels * (share + 1) / threads * kPanel, outputs);
     for (size_t expert = 0, row = 0; expert < counts.size(); row += counts[expert++]) {
       if (counts[expert] == 0 || begin >= end) continue;
       weights[expert].in_parts(begin, end - begin, [&](const Part& part, size_t first, size_t total, size_t before) {

@@ -174,7 +174,8 @@ int main() {
   for (const Unit& unit : units()) {
     right &= layers_give_what_ones_must(unit);
     for (const Code code : {Code::int8, Code::int4, Code::e2m1, Code::e4m3})
-      for (const int lanes : {4, 8, 16}) right &= quantised_products_are_exact(unit, code, lanes == 8 ? 4200 : 101, lanes);
+      for (const int lanes : {4, 8, 16})
+        right &= quantised_products_are_exact(unit, code, lanes == 8 ? 4200 : 101, lanes);
     right &= packed_products_are_exact<float, BFloat16>(unit, Type::float32, Type::bfloat16, 71, 37, 83);
     right &= packed_products_are_exact<BFloat16, Float16>(unit, Type::bfloat16, Type::float16, 7, 1100, 33);
   }
