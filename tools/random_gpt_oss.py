@@ -34,7 +34,8 @@ def main(folder: Path, tokenizer: str) -> None:
     config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": KEPT}
     config.save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    names, homes, each = list(outlines), {}, -(-len(outlines) // 4)
+    names, each = list(outlines), -(-len(outlines) // 4)
+    homes: dict[str, str] = {}
     for number in range(4):
         own = names[number * each : (number + 1) * each]
         tensors = {key: tensor for name in own for key, tensor in draw(name, outlines[name].shape).items()}

@@ -157,5 +157,6 @@ def run(given: options.Generate) -> Results:
         }
         for key, speed in decode.items()
     ]
-    title = f"{given.model}, {given.quantize or given.dtype}, on {machine(devices.type)}: {given.prompt_tokens} tokens in, {given.new_tokens} out."
+    title = f"{given.model}, {given.quantize or given.dtype}, on {machine(devices.type)}: "
+    title += f"{given.prompt_tokens} tokens in, {given.new_tokens} out."
     yield f"{title} Speed-ups are over the best set-up of {peer}.", records

@@ -52,4 +52,5 @@ def _int4_scales(shares: Tensor) -> Tensor:
     for share in shares[..., None].unbind(-2):  # In the core's order.
         codes = (share * places).clamp(-8, 7).round()
         products, squares = products + codes * share, squares + codes * codes
-    return (products / squares).gather(-1, (products * products / squares).argmax(-1, keepdim=True))[..., 0]
+    best = (products * products / squares).argmax(-1, keepdim=True)
+    return torch.gather(products / squares, -1, best)[..., 0]

@@ -104,6 +104,7 @@ def apply_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, s
     if adapted and head.weight is embedding.weight:  # Or the change to one would be merged into both.
         head.weight = nn.Parameter(head.weight.detach().clone(), False)
         model.config.tie_word_embeddings = False
+    child: Any
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, ParamWrapper) and (layer := expert_layer(child.get_base_layer())):

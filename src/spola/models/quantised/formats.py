@@ -65,7 +65,7 @@ class Format:
                 scales = scales.reshape(-1, 1, 1).expand(len(codes), 1, 1) if codes.ndim == 3 else scales.reshape(1, 1)
             rows, block = codes.shape[-2], self._block((codes.shape[-2], columns), scales.shape[-2:])
             pairs = zip(codes, scales, strict=True) if codes.ndim == 3 else [(codes, scales)]
-            parts = [Part(packing.code, *pair, block, range(rows), range(columns)) for pair in pairs]
+            parts = [Part(packing.code, own, its, block, range(rows), range(columns)) for own, its in pairs]
         except (ValueError, RuntimeError, IndexError) as error:
             raise ValueError(f"{packing.codes} and {packing.scales} are not {self.name}: {error}") from error
         dtype = torch.float16 if scales.dtype == torch.float16 else torch.bfloat16
@@ -87,6 +87,7 @@ class Format:
         """One matrix of the module `name` on the meta device, by the config alone. None if it is saved plain."""
         name = f"{name}.0.up_proj" if is_expert else name
         code: Code
+        block: tuple[int, ...]
         if self.name == "int4":
             groups = [
                 one for one in self.fields["config_groups"].values() if _names(one.get("targets") or ["Linear"], name)

@@ -1,9 +1,11 @@
 """Reads the weights of a saved model that transformers' loader cannot: those that are quantised, or are to be."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, partial
+from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from spola.kernels.quantised.tensor import Quantised
 from spola.models.pretrained.saved_weights import SavedTensors, SavedWeights
@@ -12,38 +14,50 @@ from spola.models.quantised.targets import targets
 
 
 class QuantisedWeights:
-    """`model` is on the meta device. With a `cache`, its plain targets are quantised too, except those `kept`."""
+    """Those of the saved model `label`, for `model` on the meta device.
+
+    With a `cache`, its plain targets are quantised too, except those that are `growing`.
+    """
 
     def __init__(
-        self,
-        tensors: SavedTensors,
-        saved: SavedWeights,
-        model: nn.Module,
-        cache: QuantisedCache | None,
-        kept: Collection[str],
+        self, label: str, tensors: SavedTensors, model: Any, cache: QuantisedCache | None, growing: Collection[str]
     ) -> None:
-        self._saved, self._cache, self._whole = saved, cache, saved.layout.converted_whole()
-        chosen, parameters = targets(model) if cache else {}, dict(model.named_parameters(remove_duplicate=False))
+        expected = model.state_dict(keep_vars=True)
+        try:
+            saved = SavedWeights(tensors, model, expected)
+        except RuntimeError as error:  # Such as an expert with a gate but no up projection.
+            raise ValueError(f"The weights of {label} are incomplete, or do not fit each other: {error}") from error
+        self._tensors, self._saved, self._cache, self._whole = tensors, saved, cache, saved.layout.converted_whole()
         self._to_round: dict[str, bool] = {}
-        self.shapes = {}
-        """Of those weights, in the files."""
-        self.keys: set[str] = set()
+        self._taken = set(saved.layout.left_over)
+        self.shapes: dict[str, torch.Size] = {}
+        chosen = targets(model) if cache else {}
         for name, (source, outline) in saved.layout.weights.items():
             keys = {key for own in source.keys.values() for key in own}
             if keys.isdisjoint(tensors.packings):
                 # Weights that are split from one tensor go together, and stay with transformers' loader.
                 is_alone = source.converter is None or len(source.converter.target_patterns) == 1
-                if parameters.get(name) not in chosen or name in kept or not is_alone:
+                if expected.get(name) not in chosen or name in growing or not is_alone:
                     continue
-                self._to_round[name] = chosen[parameters[name]].is_transposed
+                self._to_round[name] = chosen[expected[name]].is_transposed
+            if outline.shape != expected[name].shape:
+                raise ValueError(
+                    f"The weights of {label} do not fit its config.json: {name} has the shape {list(outline.shape)}, "
+                    f"and not {list(expected[name].shape)}."
+                )
             self.shapes[name] = outline.shape
-            self.keys |= keys
+            self._taken |= keys
 
-    def read(self, name: str, experts: range | None) -> Tensor:
-        """A weight, or some experts of it. It is plain where a conversion has had to widen it."""
-        shape = self.shapes[name]
-        if experts is not None and not experts:
-            return self.read(name, range(1))[:0]
+    def others(self) -> dict[str, Tensor]:
+        """The mapped tensors that are left for transformers' loader."""
+        with self._tensors.reading() as read:
+            return {key: read(key) for key in self._tensors.outlines if key not in self._taken}
+
+    def read(self, name: str, held: Sequence[int] | None) -> Tensor:
+        """A weight, or a run of its experts. It is plain where a conversion has had to widen it."""
+        if held is not None and not held:
+            return self.read(name, [0])[:0]
+        shape, experts = self.shapes[name], None if held is None else range(held[0], held[-1] + 1)
         if name not in self._to_round or self._cache is None:
             return self._saved.read(name, shape, () if experts is None else (slice(experts.start, experts.stop),))
         is_transposed, whole = self._to_round[name], cache(partial(self._saved.read, name, shape))

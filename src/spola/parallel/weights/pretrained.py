@@ -17,7 +17,8 @@ from spola.models.expert_layer import expert_layer
 from spola.models.pretrained.files import read_generation_config
 from spola.models.pretrained.hub import weight_files
 from spola.models.pretrained.language_model import meta_model
-from spola.models.pretrained.saved_weights import SavedTensors, SavedWeights
+from spola.models.pretrained.saved_layout import SavedLayout
+from spola.models.pretrained.saved_weights import SavedTensors
 from spola.models.pretrained.vocabulary import grow, growing_parameters, with_vocabulary
 from spola.models.quantised.cache import QuantisedCache
 from spola.models.quantised.formats import format_of, unlabelled
@@ -61,8 +62,8 @@ class Pretrained:
 
     def fill(self, model: Any, cuts: Mapping[str, Cut], mesh: Mesh) -> None:
         files = weight_files(self.name)
-        saved = SavedWeights(in_files := SavedTensors(files), model, tensors := model.state_dict(keep_vars=True))
-        layout = saved.layout
+        saved = SavedTensors(files)
+        layout = SavedLayout(saved.outlines, model, tensors := model.state_dict(keep_vars=True))
         for name in layout.float32_weights() if self.keeps_float32 else ():
             tensors[name].data = tensors[name].float()
         del tensors
@@ -87,23 +88,21 @@ class Pretrained:
 
         source: list[str] | dict[str, Tensor] = files
         filled: Collection[str] = ()
-        if in_files.packings or self.quantize:
-            quantised = QuantisedWeights(in_files, saved, model, self._cache(files, mesh), growing)
-            for name in (filled := quantised.shapes):
-                module, leaf = model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
-                weight = self._read(quantised, name, module, mesh)
-                if is_quantised(weight):  # Sharding leaves it whole.
-                    module.register_parameter(leaf, apply_cut(weight, cuts[name].gathered, mesh))
-                else:
-                    module.register_parameter(leaf, on_arrival(module, leaf, weight))
-            with in_files.reading() as read:
-                source = {
-                    key: read(key)
-                    for key in in_files.outlines
-                    if key not in quantised.keys and key not in layout.left_over
-                }
-        if in_files.format and not self.keeps_packed and mesh.team.rank == 0:
-            say(f"{self.name} is quantised ({in_files.format.name}). So that its weights can train, they are widened.")
+        if saved.packings or self.quantize:
+            weights = QuantisedWeights(self.name, saved, model, self._cache(files, mesh), growing)
+            for name in (filled := weights.shapes):
+                path, _, leaf = name.rpartition(".")
+                weight = self._read(weights, name, module := model.get_submodule(path), mesh)
+                # Sharding leaves a quantised weight whole.
+                own = (
+                    apply_cut(weight, cuts[name].gathered, mesh)
+                    if is_quantised(weight)
+                    else on_arrival(module, leaf, weight)
+                )
+                module.register_parameter(leaf, own)
+            source = weights.others()
+        if saved.format and not self.keeps_packed and mesh.team.rank == 0:
+            say(f"{self.name} is quantised ({saved.format.name}). So that its weights can train, they are widened.")
         with register_module_parameter_registration_hook(on_arrival):
             load_weights(model, self.name, source, mesh.device, self.dtype, layout.strays(self.config), filled)
 
@@ -115,15 +114,9 @@ class Pretrained:
 
         return self.quantize and QuantisedCache(files, self.quantize, announce)
 
-    def _read(self, quantised: QuantisedWeights, name: str, module: nn.Module, mesh: Mesh) -> Any:
+    def _read(self, weights: QuantisedWeights, name: str, module: nn.Module, mesh: Mesh) -> Any:
         """A parameter that is whole, or has this rank's experts."""
-        outline, layer = module.get_parameter(name.rpartition(".")[2]), expert_layer(module)
-        if quantised.shapes[name] != outline.shape:
-            raise ValueError(
-                f"The weights of {self.name} do not fit its config.json: {name} has the shape "
-                f"{list(quantised.shapes[name])}, and not {list(outline.shape)}."
-            )
-        held = layer and range(first := min(layer.held, default=0), first + len(layer.held))
-        weight = quantised.read(name, held).to(mesh.device, outline.dtype)
+        layer, dtype = expert_layer(module), module.get_parameter(name.rpartition(".")[2]).dtype
+        weight = weights.read(name, None if layer is None else layer.held).to(mesh.device, dtype)
         weight = weight if self.keeps_packed else widened(weight)
         return nn.Parameter(layer.spread(weight) if layer else weight, not is_quantised(weight))
