@@ -187,7 +187,9 @@ class Trials:
             ):
                 for _ in range(3):  # A scale is rounded too, so the first time may leave the largest code at 126.
                     matrix.copy_(quantise_reference(matrix, "int8").widen_reference())
+        config = (self.source / "config.json").read_bytes()  # A class that serves several model types saves its own.
         model.save_pretrained(self.source)
+        (self.source / "config.json").write_bytes(config)
 
     def quantised(self):
         (folder := self.folder / "rounded").mkdir()

@@ -60,7 +60,7 @@ class Quantised(Tensor):
         plain = plain if self.ndim == 3 else plain[0]
         return plain.mT if self.is_transposed else plain
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Quantised({list(self.shape)}, {self.dtype}, {self.packed_bytes:,} bytes on {self.device})"
 
     @classmethod
