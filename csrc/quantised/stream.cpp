@@ -1,4 +1,5 @@
-// A tile is the dot products of a few rows with a panel of weight rows, whose codes are widened in registers.
+// A tile is the dot products of a few rows with a panel of weight rows, whose codes are widened in registers. The
+// panel's rows lie far apart, so that each reads on where it left off in the panel before, as prefetchers expect.
 #include "quantised/codes.hpp"
 #include "shm/copy.hpp"
 
@@ -6,15 +7,16 @@ namespace spola {
 namespace {
 
 constexpr int kPanel = 4;
-constexpr size_t kDepth = 128;      // Runs in one pass, whose scales are first widened into the first-level cache.
-constexpr size_t kPanelsAhead = 3;  // The processor's own prefetcher stops at each page's end.
+constexpr size_t kDepth = 128;        // Runs in one pass, whose scales are first widened into the first-level cache.
+constexpr size_t kBytesAhead = 1024;  // The processor's own prefetcher stops at each page's end.
 
 template <class Set>
 constexpr int kTileRows = Set::kLanes == 16 ? 4 : 2;
 
 struct Panel {
   const uint8_t* codes[kPanel];
-  size_t runs, ahead;
+  size_t runs;
+  size_t width, spacing;  // Its rows that count, and the outputs from one to the next.
   alignas(64) float scales[kPanel][kDepth];
 };
 
@@ -31,7 +33,7 @@ void widen_scales(float* to, const Part& part, size_t row, size_t first_run, siz
       }
       return;
     }
-    prefetch(scales + run, kPanelsAhead * kPanel * part.scale_stride * sizeof(Scale));
+    prefetch(scales + run, kBytesAhead / 4);
     if constexpr (!std::is_same_v<Scale, PowerOfTwo>) {
       for (typename Set::Vector some; i + Set::kLanes <= runs; i += Set::kLanes)
         Set::load(some, scales + run + i), std::memcpy(to + i, &some, sizeof(some));
@@ -42,20 +44,18 @@ void widen_scales(float* to, const Part& part, size_t row, size_t first_run, siz
 
 // Adds to `width` outputs of `count` rows, which is at most kRows.
 template <class Set, Code kCode, int kRows>
-void tile(float* out, size_t outputs, size_t width, const float* rows, size_t inputs, size_t count,
-          const Panel& panel) {
+void tile(float* out, size_t outputs, const float* rows, size_t inputs, size_t count, const Panel& panel) {
   using Vector = typename Set::Vector;
   if constexpr (kRows > 1) {
-    if (count < kRows) return tile<Set, kCode, kRows - 1>(out, outputs, width, rows, inputs, count, panel);
+    if (count < kRows) return tile<Set, kCode, kRows - 1>(out, outputs, rows, inputs, count, panel);
   }
-  constexpr size_t kBytes = kRun * bits_of(kCode) / 8, kSums = kRows * kPanel;
+  constexpr size_t kBytes = kRun * bits_of(kCode) / 8, kLines = kPanel * kBytes / 64, kSums = kRows * kPanel;
   Vector sums[kSums];
   unrolled<kSums>([&](int i) { sums[i] = Vector{}; });
   for (size_t run = 0; run < panel.runs; ++run, rows += kRun) {
-    // The panel takes this many lines a run, so each of its rows is asked for in turn.
-    unrolled<kPanel * kBytes / 64>([&](size_t line) {
-      prefetch(panel.codes[run % kPanel] + run / kPanel * kPanel * kBytes + line * 64, panel.ahead);
-    });
+    // The panel takes this many lines a run, so its rows are asked for in turn.
+    unrolled<kLines>(
+        [&](size_t line) { prefetch(panel.codes[(run * kLines + line) % kPanel] + run * kBytes, kBytesAhead); });
     unrolled<kPanel>([&](int j) {
       Run<Set> weights;
       decode<kCode>(Set{}, weights, panel.codes[j] + run * kBytes, panel.scales[j][run]);
@@ -72,8 +72,8 @@ void tile(float* out, size_t outputs, size_t width, const float* rows, size_t in
   float totals[(kSums + Set::kLanes - 1) / Set::kLanes][Set::kLanes];
   unrolled<std::size(totals)>([&](int i) { std::memcpy(totals[i], &sums[i], sizeof(Vector)); });
   for (size_t i = 0; i < kRows; ++i)
-    for (size_t j = 0; j < width; ++j)
-      out[i * outputs + j] += totals[i * kPanel / Set::kLanes][i * kPanel % Set::kLanes + j];
+    for (size_t j = 0; j < panel.width; ++j)
+      out[i * outputs + j * panel.spacing] += totals[i * kPanel / Set::kLanes][i * kPanel % Set::kLanes + j];
 }
 
 // One expert's rows, and their results.
@@ -113,18 +113,18 @@ void multiply(const Group& group, const Part& part, size_t first, size_t total) 
   const float* rows = arranged<Set, kCode>(group, inputs);
   for (size_t row = 0; row < group.count; ++row) std::fill_n(group.out + row * group.outputs, total, 0);
   Panel panel;
-  panel.ahead = kPanelsAhead * kPanel * part.code_stride;
-  for (size_t output = 0; output < total; output += kPanel) {
-    const size_t width = std::min<size_t>(kPanel, total - output);
+  panel.spacing = (total + kPanel - 1) / kPanel, panel.width = kPanel;
+  for (size_t output = 0; output < panel.spacing; ++output) {
+    while (output + (panel.width - 1) * panel.spacing >= total) --panel.width;
     for (size_t run = 0; run < runs; run += kDepth) {
       panel.runs = std::min(kDepth, runs - run);
       for (size_t j = 0; j < kPanel; ++j) {
-        const size_t own = first + output + std::min(j, width - 1);
+        const size_t own = first + output + std::min(j, panel.width - 1) * panel.spacing;
         panel.codes[j] = part.codes_at(own, run * kRun);
         widen_scales<Set>(panel.scales[j], part, own, run, panel.runs);
       }
       for (size_t row = 0; row < group.count; row += kTileRows<Set>) {
-        tile<Set, kCode, kTileRows<Set>>(group.out + row * group.outputs + output, group.outputs, width,
+        tile<Set, kCode, kTileRows<Set>>(group.out + row * group.outputs + output, group.outputs,
                                          rows + (row * runs + run) * kRun, runs * kRun, group.count - row, panel);
       }
     }
