@@ -105,17 +105,21 @@ def loaded(name, quantize):
         for path, module in model.named_modules()
         for leaf, one in (vars(module) | dict(module.named_parameters(recurse=False))).items()
     }
-    return {name.split(".", 3)[-1] for name, one in weights.items() if isinstance(one, Quantised)}
+    return {
+        name.split(".", 3)[-1]: one.matrices.parts[0][0].code
+        for name, one in weights.items()
+        if isinstance(one, Quantised)
+    }
 
 
 def test_routers_and_norms_stay_and_quantize_adds_to_a_format(tmp_path):
     name = str(save_quantised(tmp_path, "mxfp4"))
-    experts = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
-    assert launch(loaded, name, None, ranks=1) == experts
-    assert launch(loaded, name, "int8", ranks=1) == experts | {
-        "weight",
-        *(f"self_attn.{x}_proj.weight" for x in "qkvo"),
-    }
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    others = dict.fromkeys(["weight", *(f"self_attn.{letter}_proj.weight" for letter in "qkvo")], "int8")
+    assert launch(loaded, name, None, ranks=1) == dict.fromkeys(experts, "e2m1")
+    assert launch(loaded, name, "int4", ranks=1) == dict.fromkeys(experts, "e2m1") | others
+    dequantised(tmp_path, "mxfp4").save_pretrained(plain := str(tmp_path / "plain"))
+    assert launch(loaded, plain, "int4", ranks=1) == dict.fromkeys(experts, "int4") | others
 
 
 def test_no_step_widens_a_weight_and_each_block_is_fetched_ahead(tmp_path, monkeypatch):

@@ -37,8 +37,8 @@ class Settings:
     """With --chat, variables for the chat template, as a JSON object such as '{"enable_thinking": false}'. It may also
     hold `tools` and `documents`."""
     quantize: Literal["int8", "int4"] | None = None
-    """Hold the experts, linear layers and head in this type, with an adapter beside them. Weights that are saved
-    quantised stay so without it."""
+    """Hold the experts, linear layers and head in this type, with an adapter beside them. Attention and the head get
+    at least int8. Weights that are saved quantised stay so without it."""
 
     def check(self) -> None:
         rules = {

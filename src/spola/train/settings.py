@@ -102,8 +102,8 @@ class Settings:
     lora_targets: tuple[str, ...] = ()
     """Which weights get adapters: attention, experts, or patterns as for --train-only. By default the first two."""
     quantize: Literal["int8", "int4"] | None = None
-    """With --lora, hold the frozen experts, linear layers and head in this type (QLoRA). Weights that are saved
-    quantised stay so without it."""
+    """With --lora, hold the frozen experts, linear layers and head in this type (QLoRA). Attention and the head get
+    at least int8. Weights that are saved quantised stay so without it."""
 
     balance: Literal["sequence", "global", "none"] = "sequence"
     """The load-balancing (auxiliary) loss: for each sequence alone, by the previous global batch's load, or none."""

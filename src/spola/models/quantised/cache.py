@@ -26,25 +26,27 @@ Read = Callable[[slice], Tensor]
 
 class QuantisedCache:
     def __init__(self, files: Sequence[str], scheme: Scheme, on_miss: Callable[[str], object]) -> None:
-        """`on_miss` is told the cache's folder before each piece of work."""
+        """`scheme` is what the run asks for. `on_miss` is told the cache's folder before each piece of work."""
         stamps = [(os.path.realpath(file), (stat := os.stat(file)).st_size, stat.st_mtime_ns) for file in sorted(files)]  # noqa: PTH116
         digest = hashlib.sha256(repr((_VERSION, transformers.__version__, stamps)).encode()).hexdigest()[:32]
-        self._folder = cache_folder(None).with_name("quantised") / f"{digest}-{scheme}"
-        self._scheme, self._on_miss = scheme, on_miss
+        self._folder = cache_folder(None).with_name("quantised") / digest
+        self.scheme, self._on_miss = scheme, on_miss
 
-    def parts(self, name: str, shape: Sequence[int], wanted: range, read: Read) -> list[Part]:
+    def parts(self, name: str, shape: Sequence[int], scheme: Scheme, wanted: range, read: Read) -> list[Part]:
         """The `wanted` matrices of the weight `name`, whose `shape` is [matrices, outputs, inputs]."""
         (total, rows, columns), parts, start = shape, [], wanted.start // _EXPERTS * _EXPERTS
-        of_codes, of_scales = shapes_of(rows, columns, self._scheme)
+        of_codes, of_scales = shapes_of(rows, columns, scheme)
         for first in range(start, wanted.stop, _EXPERTS):
             count = min(_EXPERTS, total - first)
-            data = self._mapped([name, list(shape), first], partial(self._write, read, slice(first, first + count)))
+            data = self._mapped(
+                [name, list(shape), scheme, first], partial(self._write, scheme, read, slice(first, first + count))
+            )
             split = count * math.prod(of_codes)
             codes, scales = (
                 data[:split].view(count, *of_codes),
                 data[split:].view(torch.bfloat16).view(count, *of_scales),
             )
-            parts += [as_part(*pair, columns, self._scheme) for pair in zip(codes, scales, strict=True)]
+            parts += [as_part(*pair, columns, scheme) for pair in zip(codes, scales, strict=True)]
         return parts[wanted.start - start : wanted.stop - start]
 
     def _mapped(self, key: object, build: Callable[[Sequence[IO[bytes]]], Facts]) -> Tensor:
@@ -53,12 +55,12 @@ class QuantisedCache:
             file.read(np.dtype(np.uint8), start, _CHECKED_BYTES)
         return torch.from_file(file.path, shared=False, size=file.size, dtype=torch.uint8)
 
-    def _write(self, read: Read, matrices: slice, files: Sequence[IO[bytes]]) -> Facts:
+    def _write(self, scheme: Scheme, read: Read, matrices: slice, files: Sequence[IO[bytes]]) -> Facts:
         """All the codes, then all the scales."""
         self._on_miss(str(self._folder))
         scales = []
         for matrix in read(matrices):
-            files[0].write((part := quantise(matrix, self._scheme)).codes.numpy().data)
+            files[0].write((part := quantise(matrix, scheme)).codes.numpy().data)
             scales.append(part.scales.view(torch.uint8).numpy().data)
         files[0].writelines(scales)
         return {}

@@ -10,7 +10,7 @@ from torch import Tensor
 from spola.kernels.quantised.tensor import Quantised
 from spola.models.pretrained.saved_weights import SavedTensors, SavedWeights
 from spola.models.quantised.cache import QuantisedCache
-from spola.models.quantised.targets import targets
+from spola.models.quantised.targets import Target, targets
 
 
 class QuantisedWeights:
@@ -28,7 +28,7 @@ class QuantisedWeights:
         except RuntimeError as error:  # Such as an expert with a gate but no up projection.
             raise ValueError(f"The weights of {label} are incomplete, or do not fit each other: {error}") from error
         self._tensors, self._saved, self._cache, self._whole = tensors, saved, cache, saved.layout.converted_whole()
-        self._to_round: dict[str, bool] = {}
+        self._to_round: dict[str, Target] = {}
         self._taken = set(saved.layout.left_over)
         self.shapes: dict[str, torch.Size] = {}
         chosen = targets(model) if cache else {}
@@ -39,7 +39,7 @@ class QuantisedWeights:
                 is_alone = source.converter is None or len(source.converter.target_patterns) == 1
                 if expected.get(name) not in chosen or name in growing or not is_alone:
                     continue
-                self._to_round[name] = chosen[expected[name]].is_transposed
+                self._to_round[name] = chosen[expected[name]]
             if outline.shape != expected[name].shape:
                 raise ValueError(
                     f"The weights of {label} do not fit its config.json: {name} has the shape {list(outline.shape)}, "
@@ -60,7 +60,8 @@ class QuantisedWeights:
         shape, experts = self.shapes[name], None if held is None else range(held[0], held[-1] + 1)
         if name not in self._to_round or self._cache is None:
             return self._saved.read(name, shape, () if experts is None else (slice(experts.start, experts.stop),))
-        is_transposed, whole = self._to_round[name], cache(partial(self._saved.read, name, shape))
+        target, whole = self._to_round[name], cache(partial(self._saved.read, name, shape))
+        is_transposed, scheme = target.is_transposed, target.scheme(self._cache.scheme)
 
         def plain(some: slice) -> Tensor:
             if len(shape) == 2:
@@ -70,7 +71,7 @@ class QuantisedWeights:
 
         count, sides = shape[0] if len(shape) == 3 else 1, shape[-2:]
         parts = self._cache.parts(
-            name, [count, *(sides[::-1] if is_transposed else sides)], experts or range(count), plain
+            name, [count, *(sides[::-1] if is_transposed else sides)], scheme, experts or range(count), plain
         )
         weight = Quantised.of(parts if len(shape) == 3 else parts[0], self._saved.dtype(name))
         return weight.mT if is_transposed else weight

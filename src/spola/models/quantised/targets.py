@@ -19,14 +19,19 @@ class Target(NamedTuple):
     module: str
     is_transposed: bool
     """Whether its inputs come before its outputs. Scales are for runs of inputs."""
+    is_sensitive: bool = False
+    """The head and attention hold few of an MoE's weights, but at 4 bits they cause most of its loss."""
+
+    def scheme(self, asked: Scheme) -> Scheme:
+        return "int8" if self.is_sensitive else asked
 
 
 def targets(model: nn.Module) -> dict[Tensor, Target]:
     return {weight: target for weight, target in _candidates(model) if weight.numel()}
 
 
-def _candidates(model: nn.Module) -> Iterator[tuple[Tensor, Target]]:
-    exact = float32_patterns(model)
+def _candidates(model: Any) -> Iterator[tuple[Tensor, Target]]:
+    exact, head = float32_patterns(model), model.get_output_embeddings()
     module: Any
     for path, module in model.named_modules():
         if layer := expert_layer(module):
@@ -36,16 +41,18 @@ def _candidates(model: nn.Module) -> Iterator[tuple[Tensor, Target]]:
             and not _ROUTER.search(f".{path}.")
             and not any(part in f"{path}.weight" for part in exact)
         ):
-            yield module.weight, Target(path, False)
+            owner = type(model.get_submodule(path.rpartition(".")[0])).__name__
+            yield module.weight, Target(path, False, module is head or owner.endswith("Attention"))
 
 
 def packed_outlines(model: nn.Module, saved: Format | None, scheme: Scheme | None) -> dict[Tensor, Tensor]:
     """What each weight of a model on the meta device will be once it is loaded, if it will be quantised."""
     outlines = {}
-    for weight, (name, is_transposed) in targets(model).items():
+    for weight, target in targets(model).items():
+        name, is_transposed, _ = target
         matrix = (weight.mT if is_transposed else weight)[(0,) * (weight.ndim - 2)]
         part = saved and saved.outline(name, *matrix.shape, is_expert=weight.ndim == 3)
-        if part := part or (scheme and quantise(matrix, scheme)):
+        if part := part or (scheme and quantise(matrix, target.scheme(scheme))):
             packed = Quantised.of([part] * len(weight) if weight.ndim == 3 else part, weight.dtype)
             outlines[weight] = packed.mT if is_transposed else packed
     return outlines
