@@ -1,4 +1,4 @@
-"""Tiny models in the Hub's quantised formats, with the configs and keys that the published ones have."""
+"""Tiny models in the Hub's quantised formats."""
 
 import json
 import re

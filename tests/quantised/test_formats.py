@@ -119,6 +119,7 @@ def with_weights(**changes):
         ({"quant_method": "awq", "bits": 4}, "awq"),
         ({"load_in_4bit": True}, "bitsandbytes"),
         (CONFIGS["fp8"] | {"fmt": "e5m2"}, "fp8 as e5m2"),
+        (CONFIGS["fp8"] | {"weight_block_size": 32}, "fp8 in blocks of 32"),
         (CONFIGS["int4"] | {"format": "nvfp4-pack-quantized"}, "compressed-tensors, format nvfp4-pack-quantized"),
         (with_weights(symmetric=False), "compressed-tensors, symmetric False"),
         (with_weights(num_bits=8), "compressed-tensors, num_bits 8"),

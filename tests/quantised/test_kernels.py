@@ -155,6 +155,8 @@ def test_views_keep_the_codes_and_all_else_gets_the_values(mode):
             assert_equal(result * 1, operation(plain))
         with pytest.raises(ValueError, match="Quantised weights cannot change"):
             weight.add_(1)
+        with pytest.raises(ValueError, match="Quantised weights cannot change"):
+            weight.data = plain
         with pytest.raises(IndexError, match="there are 3 embeddings"):
             torch.nn.functional.embedding(ids, weight[0, :3])
 

@@ -5,15 +5,18 @@ from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 
 from spola import _core
 from spola.cli import main
+from spola.data import Batch, byte_tokenizer
 from spola.generate.model import load
 from spola.generate.source import find_source
 from spola.kernels.quantised.tensor import Quantised, is_quantised
 from spola.launch import launch
 from spola.models.pretrained.files import read_config
+from spola.train.model.build import Blueprint
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 from tests.architectures.trials import Trials, plain_step
@@ -123,8 +126,6 @@ def test_routers_and_norms_stay_and_quantize_adds_to_a_format(tmp_path):
 
 
 def test_no_step_widens_a_weight_and_each_block_is_fetched_ahead(tmp_path, monkeypatch):
-    from spola.data import Batch
-
     trials = Trials("granitemoe", tmp_path)
     settings = Settings(model=str(trials.source), lora=2, quantize="int4", recompute=True, device="cpu")
     trainer, fetched = make_trainer(settings, read_config(settings.model, "It")), []
@@ -155,16 +156,27 @@ def test_check_and_the_dry_run_take_quantised_weights(tmp_path, capfd):
     assert sizes[1] < sizes[0] / 2
 
 
+def test_an_adapter_that_rewrites_its_base_is_refused(tmp_path):
+    trials = Trials("qwen3_moe", tmp_path)
+    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
+    get_peft_model(trials.plain, config).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(SystemExit, match="was initialised by pissa, which changes the model's weights"):
+        main(["generate", "--model", str(tmp_path / "adapter"), "--prompt", "a", "--quantize", "int8"])
+
+
+def test_bfloat16_narrows_what_is_left_of_a_float32_model(tmp_path):
+    settings = Settings(model=str(Trials("longcat_flash", tmp_path).source), lora=2, quantize="int4", dtype="bfloat16")
+    model = Blueprint(settings, read_config(settings.model, "It")).outline()
+    assert model.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert model.model.layers[0].self_attn[0].o_proj.weight.matrices.parts[0][0].code == "int8"
+
+
 def test_quantize_needs_lora():
     with pytest.raises(SystemExit, match="--quantize has no effect without --lora"):
         main(["train", "--quantize", "int4"])
 
 
 def test_added_tokens_train_and_generate_over_a_quantised_tied_head(tmp_path):
-    from peft import PeftModel
-
-    from spola.data import byte_tokenizer
-
     trials = Trials("granitemoe", tmp_path)
     trials.plain.config.tie_word_embeddings = True
     trials.plain.lm_head.weight = trials.plain.get_input_embeddings().weight

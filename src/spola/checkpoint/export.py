@@ -125,7 +125,6 @@ def export_model(
     If the checkpoint knows the saved model that its run began from, the export has that model's config, keys and
     float32 tensors, and carries over what the run did not load. LoRA adapters are merged into their weights, in
     float32, and over quantised weights then cast to 16 bits. If the export needs tensors of a saved model that has
-    float32, and over quantised weights then cast to 16 bits. If the export needs tensors of a saved model that has
     since moved, `base` is where it is now. `text_only` leaves out towers and prediction layers, and so needs no saved
     model after full fine-tuning.
 

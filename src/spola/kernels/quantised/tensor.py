@@ -51,6 +51,17 @@ class Quantised(Tensor):
     def packed_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.matrices.tensors())
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """torch would take any tensor's shape and type, and leave the codes as they are."""
+        if not isinstance(other, Quantised) or other.matrices is not self.matrices:
+            raise ValueError("Quantised weights cannot change, but their .data is set. Widen them first.")
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+
     def native(self) -> _core.QuantisedStack:
         """For as long as this tensor lives."""
         return self.matrices.native.transposed() if self.is_transposed else self.matrices.native

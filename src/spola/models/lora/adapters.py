@@ -153,8 +153,12 @@ def _unload(layer: ExpertLayer, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 def rewriting_initialisers(model: nn.Module) -> list[str]:
     """Those of PEFT's that have taken the first factors out of the frozen weights."""
     configs = [config for module in model.modules() for config in vars(module).get("peft_config", {}).values()]
-    kinds = {str(getattr(config, "init_lora_weights", "")).lower() for config in configs}
-    return sorted(kind for kind in kinds if kind.startswith(("pissa", "olora", "corda", "astra", "loftq", "lora_ga")))
+    return sorted(set(filter(None, map(rewriting_initialiser, configs))))
+
+
+def rewriting_initialiser(config: object) -> str | None:
+    kind = str(getattr(config, "init_lora_weights", "")).lower()
+    return kind if kind.startswith(("pissa", "olora", "corda", "astra", "loftq", "lora_ga")) else None
 
 
 def describe_adapters(model: nn.Module, name_of: Callable[[Tensor], str]) -> Iterator[Described]:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from spola.compat.dtensor import local
 from spola.kernels.quantised.tensor import is_quantised, widened
 from spola.models.expert_layer import ExpertLayer, expert_layer
-from spola.models.lora.adapters import FixedFactors, adapters_beside, plain_adapters
+from spola.models.lora.adapters import FixedFactors, adapters_beside, plain_adapters, rewriting_initialiser
 from spola.models.pretrained.files import read_fields
 from spola.models.pretrained.hub import find_file
 from spola.models.pretrained.language_model import with_prefix
@@ -94,6 +94,11 @@ def apply_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, s
         with tempfile.TemporaryDirectory() as scratch:
             own = _renamed(adapter, prefixes, Path(scratch)) if prefixes else adapter
             config, folder = read_adapter(own), Path(str(find_file(own, _WEIGHTS))).parent
+            if (kind := rewriting_initialiser(config)) and any(map(is_quantised, model.parameters())):
+                raise ValueError(
+                    f"{adapter} was initialised by {kind}, which changes the model's weights, but those are quantised. "
+                    "Run it on plain weights, or save it with PEFT's path_initial_model_for_weight_conversion."
+                )
             _widen_where_needed(model, str(folder / _WEIGHTS))
             wrapped: Any = PeftModel.from_pretrained(
                 model, folder, config=config, torch_device="cpu", strict_adapter_check="error"

@@ -140,6 +140,11 @@ def _identify(fields: Mapping[str, Any]) -> tuple[str, str | None]:
     """The format's name, and what about it cannot be read."""
     method = fields.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in fields else "an unnamed method")
     if method == "fp8":
+        match block := fields.get("weight_block_size") or [1, 1]:
+            case [int(high), int(wide)] if high > 0 and wide > 0:
+                pass
+            case _:
+                return method, f"fp8 in blocks of {block!r}"
         return method, None if fields.get("fmt") in (None, "e4m3") else f"fp8 as {fields['fmt']}"
     if method != "compressed-tensors":
         return method, None if method == "mxfp4" else method

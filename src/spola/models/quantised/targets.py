@@ -42,7 +42,7 @@ def _candidates(model: Any) -> Iterator[tuple[Tensor, Target]]:
             and not any(part in f"{path}.weight" for part in exact)
         ):
             owner = type(model.get_submodule(path.rpartition(".")[0])).__name__
-            yield module.weight, Target(path, False, module is head or owner.endswith("Attention"))
+            yield module.weight, Target(path, False, module is head or owner.endswith(("Attention", "MLA")))
 
 
 def packed_outlines(model: nn.Module, saved: Format | None, scheme: Scheme | None) -> dict[Tensor, Tensor]:

@@ -90,14 +90,11 @@ class Blueprint:
         settings, config, size = self.settings, self.config, max(self.added, default=-1) + 1
         if settings.draws_weights:
             return Drawn(with_vocabulary(config, size), settings.seed)
-        # Frozen weights need no masters, so they stay in bfloat16 where that is how they were saved.
-        is_narrow = config.dtype == torch.bfloat16 or (
-            settings.lora and format_of(config.to_dict(), str(settings.model))
-        )
-        dtype, is_frozen = (
-            torch.bfloat16 if settings.dtype == "bfloat16" and is_narrow else torch.float32,
-            bool(settings.lora),
-        )
+        is_frozen = bool(settings.lora)
+        is_quantised = is_frozen and (settings.quantize or format_of(config.to_dict(), str(settings.model)))
+        # Frozen weights need no masters, so they stay in bfloat16 where they were saved so, or lie among narrower ones.
+        is_narrow = settings.dtype == "bfloat16" and (config.dtype == torch.bfloat16 or is_quantised)
+        dtype = torch.bfloat16 if is_narrow else torch.float32
         return Pretrained(
             str(settings.model),
             config,
