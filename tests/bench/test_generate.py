@@ -1,6 +1,7 @@
 from transformers import AutoModelForCausalLM
 
 from spola.bench import generate, options
+from spola.bench.options import Generate
 from spola.generate.source import find_source
 from tests.parallel.models import tiny_config
 
@@ -18,4 +19,6 @@ def test_all_contenders_write_the_same_tokens(tmp_path, monkeypatch):
         ("memory bandwidth", 2, None),
     ]
     unread = 256 * 16 + 2 * 2 * 3 * 16 * 12  # The embedding, and two of the four experts in each of two layers.
-    assert generate._step_bytes(find_source(str(tmp_path)), "float32") == 4 * (model.num_parameters() - unread)
+    assert generate._step_bytes(find_source(str(tmp_path)), Generate(dtype="float32")) == 4 * (
+        model.num_parameters() - unread
+    )

@@ -12,6 +12,7 @@ OURS_AS_TEXT = {
     "_config",
     "_core",
     "_gather_output",
+    "_packed",
     "_split_input",
     "_name_or_path",
     "_sysconfig",

@@ -66,6 +66,7 @@ def test_adapter_that_is_not_whole_is_refused(adapters, tmp_path):
     weights.write_bytes(b"cut short")
     with pytest.raises(ValueError, match="is damaged"):
         load(find_source(str(weights.parent)))
+    save_file(tensors, weights)
     config = weights.with_name("adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"r": "2"}))
     with pytest.raises(ValueError, match=r"is damaged .*'str'"):

@@ -22,6 +22,8 @@ from spola.train.step.trainer import make_trainer
 from tests.architectures.trials import Trials, plain_step
 from tests.quantised.saved import CONFIGS, dequantised, save_quantised
 
+pytestmark = pytest.mark.long
+
 KINDS = {"mxfp4": "gpt_oss", "fp8": "deepseek_v3", "int4": "deepseek_v3"}
 
 

@@ -124,7 +124,7 @@ def format_of(config: Mapping[str, Any], model: str) -> Format | None:
     if obstacle:
         raise ValueError(
             f"{model} is quantised with {obstacle}, but Spola reads {_READ}. Use the model's 16-bit release, which "
-            "--quantize makes as small."
+            "Spola can quantise itself."
         )
     return Format(name, fields)
 
