@@ -47,7 +47,8 @@ test-native:  ## The core's stress test under ThreadSanitizer and AddressSanitiz
 	setarch --addr-no-randomize build/stress-thread  # Older ThreadSanitizers cannot map around randomised addresses.
 	$(CXX) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all $(STRICT) -o build/stress-address
 	setarch --addr-no-randomize build/stress-address
-	$(CXX) -O1 -fsanitize=address $(PRODUCTS) -o build/products-address
+	@# Tracking the scopes of the unrolled kernels' locals would take most of the time.
+	$(CXX) -O1 -fsanitize=address -fno-sanitize-address-use-after-scope $(PRODUCTS) -o build/products-address
 	setarch --addr-no-randomize build/products-address
 
 test-aarch64:  ## The same test cross-compiled and emulated; needs g++-aarch64-linux-gnu and qemu-user
