@@ -13,9 +13,14 @@ import pytest
 
 # Ranks fork from a server that has paid for these imports, so a new group starts in a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "spola", "torch.distributed.tensor", "transformers.modeling_layers", "transformers.modeling_utils"]
-)
+PRELOADED = [
+    "pytest",
+    "spola",
+    "torch.distributed.tensor",
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+]
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 @dataclass

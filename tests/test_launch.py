@@ -50,6 +50,11 @@ def test_ranks_can_start_afresh_as_those_on_gpus_do(monkeypatch):
     assert launch(total_of_ranks, 10, ranks=2, threads=1) == (21, 1)
 
 
+def test_ranks_meet_without_a_disk_to_write_to(monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/dev/full")
+    assert launch(total_of_ranks, 10, ranks=2, threads=1) == (21, 1)
+
+
 def test_cpu_ranks_see_no_gpu():
     assert launch(os.getenv, "CUDA_VISIBLE_DEVICES", ranks=1) == ""
 

@@ -43,7 +43,7 @@ class Counters {
 
 struct Connection {
   // Ranks compare this when they connect. Raise it with any change to what lies in a window or crosses a link.
-  static constexpr int kProtocol = 3;
+  static constexpr int kProtocol = 5;
   static constexpr int kMaxRanks = 1024;
 
   // What up to `ranks` ranks need at the start of each window; whatever follows is the user's.

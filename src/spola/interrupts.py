@@ -71,7 +71,8 @@ def _leave() -> NoReturn:
 
 @contextlib.contextmanager
 def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in STOP_SIGNALS}
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()  # Only that one may.
+    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
     try:
         yield
     finally:

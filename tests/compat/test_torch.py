@@ -9,10 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from spola.compat import autograd, compiler, distributed, dtensor, profiler, tensors
+from spola.compat.distributed import finish_backward
 
 
 def leaf():
@@ -212,3 +215,14 @@ def test_a_copy_and_a_reshape_reach_a_subclass_under_these_names():
     with Recorder():
         torch.ones(2, 3).double().T.reshape(-1)
     assert {tensors.TO_COPY, tensors.UNSAFE_VIEW} <= set(seen)
+
+
+@pytest.mark.ranks(2)
+def test_fsdp_reduces_the_gradients_that_it_has_held_back():
+    layer = fully_shard(torch.nn.Linear(2, 2, bias=False), mesh=init_device_mesh("cpu", (2,)))
+    layer.set_requires_gradient_sync(False)
+    layer(torch.full((1, 2), 1.0 + dist.get_rank())).sum().backward()
+    assert layer.weight.grad is None
+    layer.set_requires_gradient_sync(True)
+    finish_backward(layer)
+    assert layer.weight.grad.to_local().tolist() == [[1.5, 1.5]]

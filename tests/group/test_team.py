@@ -1,5 +1,6 @@
 import gc
 import pickle
+import time
 import weakref
 from datetime import timedelta
 from unittest import mock
@@ -89,3 +90,14 @@ def test_a_group_has_one_team_which_follows_its_timeout_and_does_not_keep_it():
     group = weakref.ref(group)
     gc.collect()
     assert group() is None
+
+
+@pytest.mark.ranks(2, backend="spola")
+def test_all_wait_for_the_first_rank_past_the_timeout_and_get_its_result_or_error():
+    team, beats = team_of(group := dist.new_group()), []
+    group.set_timeout(timedelta(seconds=1.5))
+    assert team.by_first(lambda: time.sleep(2) or dist.get_rank(), lambda: beats.append(1)) == 0
+    assert bool(beats) == bool(dist.get_rank())
+    with pytest.raises(spola.PeerError if dist.get_rank() else ZeroDivisionError, match="division by zero"):
+        team.by_first(lambda: 1 / 0)
+    assert team.by_first(list) == []

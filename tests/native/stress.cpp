@@ -221,7 +221,7 @@ void run(int size) {
 // Every task runs once and is seen to have, while the lender's offers come and go.
 void borrow_cores() {
   const auto offer = std::make_shared<Offer>();
-  const auto borrowers = Borrowers::make({offer}, 2);
+  auto borrowers = Borrowers::make({offer}, 2);
   Borrowers::of_this_thread() = borrowers;
   std::atomic<int> borrowed = 0;
   const auto owner = std::this_thread::get_id();
@@ -240,6 +240,8 @@ void borrow_cores() {
     });
     check(std::ranges::count(runs, 1) == 16);
   }
+  borrowers.reset();
+  check(offer.use_count() == 1);  // No thread is left to free it later.
 }
 
 }  // namespace

@@ -115,3 +115,12 @@ def test_of_claims_that_start_together_exactly_one_stands(root, start, monkeypat
         start(f"host-{number % 3}", lambda number=number: contend(number))
     wait_until(lambda: all(outcomes))
     assert sorted(outcomes) == [-1, -1, -1, 1]
+
+
+def test_a_dead_holder_is_waited_for_only_as_long_as_its_claim_says(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(claim, "EXPIRY_SECONDS", 10.0)
+    start("other", lambda: Claim(Folder(tmp_path), print, 0.5).__enter__()).join()
+    began, said = time.monotonic(), []
+    with Claim(Folder(tmp_path), said.append):
+        assert 0.5 < time.monotonic() - began < 10
+    assert "Waiting up to 0.5 s" in said[0]

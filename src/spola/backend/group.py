@@ -100,7 +100,7 @@ class Group(dist.ProcessGroup):
         running_call = hosts.connection.running_call
         if len(hosts.members) > 1:
             self._engine = cluster = ClusterEngine(team, hosts, self._mailbox)
-            running_call = cluster.running_call
+            running_call = cluster.calls.running_call
         record = CallRecord(hosts.key, team.names, running_call, self._mailbox.close)
         self._queue = CallQueue(self._callbacks, record.awaited)
         record.backlog = self._queue.waiting

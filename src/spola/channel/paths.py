@@ -91,7 +91,7 @@ class Remote:
         if kind == _Frame.READ:
             self._started.wait()
             snapshot = self._memory[offset : offset + detail].clone()  # A later write may land before this has left.
-            self.links.send(peer, (_Frame.REPLY, 0, 0), span(snapshot), partial(id, snapshot))
+            self.links.send(peer, (_Frame.REPLY, 0, 0), span(snapshot), sent=partial(id, snapshot))
             return
         take(self._memory.data_ptr() + offset if kind == _Frame.WRITE else self.reads[peer][0][0])
         with self.changed:
@@ -117,7 +117,7 @@ class LinkedPath:
         words = (_Frame.WRITE, offset, -1 if slot is None else slot)
         with self._lock:
             held = self._unsent[number := next(self._numbers)] = hold(source)
-            self._links.send(self._peer, words, span(source), partial(self._sent, number, held))
+            self._links.send(self._peer, words, span(source), sent=partial(self._sent, number, held))
             self._unconfirmed = True
 
     def read(self, target: Tensor, offset: int) -> None:
@@ -132,6 +132,7 @@ class LinkedPath:
 
     def wait(self, slot: int, timeout: float) -> bool:
         counters, key = self._remote.counters, (self._peer, slot)
+        self._links.connect(self._peer)
         with self._remote.changed:
             if got := self._until(lambda: counters[key] > 0, timeout):
                 counters[key] -= 1

@@ -38,3 +38,8 @@ def keep_forward_pass_work() -> None:
         set_handle(reducer, work, divide_by_initial_world_size)
 
     reducers._set_forward_pass_work_handle = set_and_keep
+
+
+def finish_backward(root: Any) -> None:
+    """Has FSDP2 reduce whatever gradients a model's units hold, as it does when a backward pass ends."""
+    root._get_fsdp_state()._root_post_backward_final_callback()

@@ -4,7 +4,9 @@ import hashlib
 import os
 import secrets
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,25 @@ class Hosts:
     """Where the caller's bytes start in each window."""
     key: str
     """Random, and the same on all ranks of the group."""
+
+    @cached_property
+    def host_of(self) -> dict[int, list[int]]:
+        return {rank: host for host in self.members for rank in host}
+
+    @cached_property
+    def far(self) -> list[list[int]]:
+        return [host for host in self.members if host is not self.host_of[self.here[0]]]
+
+    def agent(self, host: list[int], rank: int) -> int:
+        """The rank of `host` that deals with `rank` over the network. Among equal hosts, that is mutual."""
+        return host[self.host_of[rank].index(rank) % len(host)]
+
+    def served(self, ranks: Iterable[int]) -> list[list[int]]:
+        """For each rank of this host, those of `ranks` whose agent it is. It is its own."""
+        columns: dict[int, list[int]] = {agent: [] for agent in self.here}
+        for rank in ranks:
+            columns[self.agent(self.here, rank)].append(rank)
+        return list(columns.values())
 
 
 def _machine() -> str:

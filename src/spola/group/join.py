@@ -14,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from spola.group.errors import PeerError
 from spola.group.launchers import Place, Role, address
+from spola.group.links import EAGER_PEERS
 from spola.group.team import Team
 
 ON_CPUS, ON_GPUS = "spola", "cpu:gloo,cuda:nccl"
@@ -37,6 +38,8 @@ def join(place: Place, store: dist.Store | None, backend: str, timeout: timedelt
     torch.ones(1).exp()
     if "nccl" in backend:
         torch.cuda.set_device(own_gpu(place.local_rank, torch.cuda.device_count()))
+    if place.peers > EAGER_PEERS:  # Or each of Gloo's groups would take a descriptor for every rank.
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     if store is not None:
         store = dist.PrefixStore(place.role.name, store)
         dist.init_process_group(backend, store=store, rank=place.index, world_size=place.peers, timeout=timeout)

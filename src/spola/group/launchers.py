@@ -50,6 +50,11 @@ def torchrun_place() -> Place | None:
     return _from_torchrun() if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
+def is_restarted_on_failure() -> bool:
+    """Whether torchrun starts the job again if a rank fails."""
+    return _count("TORCHELASTIC_MAX_RESTARTS", default=0) > 0
+
+
 def launched_place() -> Place | None:
     """This worker's place, or None if no launcher has started it as one of a job's ranks."""
     if place := torchrun_place():

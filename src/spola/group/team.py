@@ -7,9 +7,10 @@ between hosts, the exchange's and reshard's.
 import hashlib
 import json
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -124,6 +125,36 @@ class Team:
         except Exception as error:
             self.share([], error, kinds)
         said[:] = [word for words in self.share(said, None, kinds) for word in words]
+
+    def by_first(self, function: Callable[[], Any], meanwhile: Callable[[], object] = lambda: None) -> Any:
+        """Calls `function` on rank 0, and gives all its result or its error, however long that takes.
+
+        It must make no collective call. Rank 0 says about once a second that it lives, and the others call `meanwhile`.
+        """
+        kinds = (ValueError, OSError, PeerError)
+        if self.rank:
+            while not (result := self.share([], None, kinds)[0]):
+                meanwhile()
+            return result[0]
+        is_done = threading.Event()
+
+        def say_alive() -> None:
+            with suppress(dist.DistError):  # The last call meets it again.
+                while not is_done.wait(min(1, self.timeout() / 4)):
+                    self.share([])
+
+        (thread := threading.Thread(target=say_alive, name="spola heartbeat", daemon=True)).start()
+        try:
+            try:
+                result = function()
+            finally:
+                is_done.set()
+                thread.join()
+        except Exception as error:
+            with suppress(*kinds):
+                self.share([], error, kinds)
+            raise
+        return self.share([result])[0][0]
 
     def start_max(self, number: int) -> Callable[[], int]:
         """Starts finding the largest of the ranks' numbers. The result waits for it."""

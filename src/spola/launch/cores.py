@@ -1,9 +1,11 @@
-"""The cores that a command may use, and how its ranks share them."""
+"""The cores and the memory that a command may use, and how its ranks share the cores."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,25 @@ def _cpus(text: str) -> set[int]:
     return {cpu for pair in ends for cpu in range(int(pair[0]), int(pair[-1]) + 1)}
 
 
+def host_memory(root: Path = Path("/")) -> int:
+    """In bytes, or a cgroup's limit if that is less."""
+    limits = (numbers[0] for numbers in _limits(root, "memory", ["memory.limit_in_bytes"], "memory.max") if numbers)
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores, of this process's cgroup and of those above it, in either version."""
+    """In cores."""
+    for numbers in _limits(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max"):
+        if len(numbers) == 2 and numbers[0].isdecimal():  # No limit is "max" or -1.
+            yield int(numbers[0]) / int(numbers[1])
+
+
+def _limits(root: Path, controller: str, old_files: list[str], new_file: str) -> Iterator[list[str]]:
+    """The words in those files, for this process's cgroup and for those above it, in either version."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         own = Path(name.lstrip("/"))
         for folder in (root / "sys/fs/cgroup" / controllers / path for path in (own, *own.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = " ".join(_read(folder / file) for file in files).split()
-            if len(numbers) == 2 and numbers[0].isdecimal():  # No limit is "max" or -1.
-                yield int(numbers[0]) / int(numbers[1])
+            yield " ".join(_read(folder / file) for file in (old_files if controllers else [new_file])).split()

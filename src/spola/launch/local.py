@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -24,7 +23,7 @@ from spola.group.launchers import Place
 from spola.interrupts import STOP_SIGNALS, handling_stop_signals, interruptible
 from spola.launch.cores import Cores
 from spola.launch.devices import require_local_ranks
-from spola.launch.failures import Cause, Failure, describe_death, describe_error
+from spola.launch.failures import Cause, Failure, RanksFailed, describe_death, describe_error
 from spola.launch.program import Program
 from spola.terminal import say
 
@@ -52,8 +51,9 @@ def run_on_local_ranks(program: Program, count: int) -> Any:
     end_openmp_threads()
     ranks: list[_Rank] = []
     received: list[int] = []
-    # The store has no name, so that not even SIGKILL leaves it behind.
-    with tempfile.TemporaryFile() as store, handling_stop_signals(partial(_pass_on, ranks, received)):
+    # The store has no name, so that not even SIGKILL leaves it behind. It is in memory, because a full disk would hang
+    # or abort a rank: a FileStore reads a torn record for ever, and writes as it is destroyed.
+    with os.fdopen(os.memfd_create("store"), "rb") as store, handling_stop_signals(partial(_pass_on, ranks, received)):
         try:
             while len(ranks) < count and not received:
                 ranks.append(_start(program, store.fileno(), len(ranks), count))
@@ -68,7 +68,9 @@ def run_on_local_ranks(program: Program, count: int) -> Any:
                 rank.outcome.close()
     if failures := [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]:
         first = min(failures)
-        sys.exit(128 + received[0] if received and first.cause not in (Cause.PLAIN, Cause.MEMORY) else first.message)
+        if received and first.cause not in (Cause.PLAIN, Cause.MEMORY):
+            sys.exit(128 + received[0])
+        raise RanksFailed(first)
     return outcomes[0]
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from spola.group.join import join, meet
-from spola.group.launchers import Place
+from spola.group.launchers import Place, is_restarted_on_failure
 from spola.launch.cores import Cores
-from spola.launch.failures import Cause, describe_error
+from spola.launch.failures import Cause, RanksFailed, describe_error
 from spola.terminal import say
 
 
@@ -54,8 +54,9 @@ def run_as_one_rank(program: Program, place: Place) -> Any:
         result = program.run(place, store)
     except Exception as error:
         failure = describe_error(error, place.rank, program.memory_advice)
-        if failure.cause == Cause.BUG:
-            sys.exit(failure.message)
+        # The store may be on a host that has fallen silent, and a call to it would hold up the restart.
+        if failure.cause == Cause.BUG or (failure.cause == Cause.PEER and is_restarted_on_failure()):
+            raise RanksFailed(failure) from None
         with contextlib.suppress(dist.DistError):  # The store may have gone with the rank that failed.
             if store.add("failures", 1) > 1:
                 store.wait(["reported"])

@@ -23,6 +23,7 @@ EXPIRY_SECONDS = 30.0
 _RENEWALS = 6  # Within the expiry.
 _LOOKS = 30  # Within the expiry, while there is a rival. Some object stores take one write a second to a name.
 _CLAIM = re.compile(rf"claim-(?P<writer>{WRITER})")
+_EXPIRY = re.compile(rb"\nfor (\d{1,9}\.\d+) s\n")
 _ASKED, _HELD = b"asked for", b"held"
 
 
@@ -39,14 +40,12 @@ def is_claim(name: str) -> bool:
 class Claim:
     """Holds `folder` within a `with` block. Entering raises ValueError if a live process holds it.
 
-    `notify` is told when entering has to wait, and `meanwhile` is then called about once a second. Call `require`
-    before each change, or give it to a `Folder`.
+    `notify` is told when entering has to wait. A shorter `expiry` than the usual one is stated in the claim's file.
+    Call `require` before each change, or give it to a `Folder`.
     """
 
-    def __init__(
-        self, folder: Folder, notify: Callable[[str], object], meanwhile: Callable[[], object] = lambda: None
-    ) -> None:
-        self._folder, self._notify, self._meanwhile = folder, notify, meanwhile
+    def __init__(self, folder: Folder, notify: Callable[[str], object], expiry: float | None = None) -> None:
+        self._folder, self._notify, self._expiry = folder, notify, min(expiry or EXPIRY_SECONDS, EXPIRY_SECONDS)
         self.name = f"claim-{new_writer()}"
         self._is_held, self._loss = False, ""
         self._renewed, self._writes = 0.0, 0
@@ -75,10 +74,10 @@ class Claim:
             self._renew()
 
     def _is_overdue(self) -> bool:
-        return _now() - self._renewed > EXPIRY_SECONDS / 2
+        return _now() - self._renewed > self._expiry / 2
 
     def _keep(self) -> None:
-        while not self._released.wait(EXPIRY_SECONDS / _RENEWALS):
+        while not self._released.wait(self._expiry / _RENEWALS):
             with suppress(CheckpointError):  # An outage may pass. If it does not, `require` meets it.
                 self._renew()
 
@@ -107,8 +106,6 @@ class Claim:
                 return
             if sum(self._still_stands(name, seen) for name in rivals):
                 time.sleep(EXPIRY_SECONDS / _LOOKS)
-                if not self._is_held:
-                    self._meanwhile()
 
     def _still_stands(self, name: str, seen: dict[str, _Sighting]) -> bool:
         """Looks at a rival's claim, and removes it if it is dead."""
@@ -120,7 +117,8 @@ class Claim:
         is_new = name not in seen
         if is_new or seen[name].content != content:
             seen[name] = _Sighting(content, _now(), not is_new)
-        if has_ended(writer) or looked - seen[name].since > EXPIRY_SECONDS:
+        expiry = min(float(stated[1]), EXPIRY_SECONDS) if (stated := _EXPIRY.search(content)) else EXPIRY_SECONDS
+        if has_ended(writer) or looked - seen[name].since > expiry:
             self._folder.remove(name)
             return False
         owner = content.partition(b" by ")[2].partition(b"\n")[0].decode(errors="replace")[:200] or name
@@ -130,13 +128,14 @@ class Claim:
                     f"{self._folder} is in use by another run ({owner}). Stop that one, or use another folder."
                 )
         elif is_new and content.startswith(_HELD):
-            self._notify(f"Waiting up to {EXPIRY_SECONDS:g} s to see whether {owner} still uses {self._folder}.")
+            self._notify(f"Waiting up to {expiry:g} s to see whether {owner} still uses {self._folder}.")
         return True
 
     def _write(self) -> None:
         self._writes += 1
         owner = os.fsencode(f"process {os.getpid()} on {socket.gethostname()}")
-        self._folder.touch(self.name, b"%s by %s\n%d\n" % (_HELD if self._is_held else _ASKED, owner, self._writes))
+        state = _HELD if self._is_held else _ASKED
+        self._folder.touch(self.name, b"%s by %s\n%d\nfor %.3f s\n" % (state, owner, self._writes, self._expiry))
 
     def _withdraw(self) -> None:
         with suppress(CheckpointError):  # Then it expires.

@@ -1,7 +1,5 @@
 """torch's collectives, each checked and turned into a job for an engine."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
@@ -13,7 +11,7 @@ from spola.backend.collectives.call_queue import Job
 from spola.backend.collectives.engine import NOTHING, Engine, Reduction, reduction_for
 from spola.backend.collectives.staging import Staging
 from spola.group.team import Team, digest
-from spola.memory.tensors import NAMES, Span, check_memory, describe
+from spola.memory.tensors import NAMES, Span, check_memory, describe, row_bytes, spans
 
 
 def _sized(tensor: Tensor) -> str:
@@ -57,10 +55,6 @@ def terms(name: str, tensor: Tensor, op: int) -> tuple[str, _core.Reduction | No
     return call, reduction.kernel
 
 
-def _cut(whole: Span, sizes: Sequence[int]) -> list[Span]:
-    return list(zip(itertools.accumulate(sizes, initial=whole[0]), sizes, strict=False))
-
-
 class Collectives:
     """Each method stages its tensors, and raises `ValueError` on arguments that cannot be right whatever the other
     ranks pass. Its job is to run between the staging's `fill` and `deliver`."""
@@ -101,7 +95,7 @@ class Collectives:
     def all_gather_single(self, stage: Staging, output: Tensor, tensor: Tensor) -> Job:
         self._check_whole("output", output, tensor)
         whole = stage(output, write=True)
-        parts = _cut(whole, [whole[1] // self._size] * self._size)
+        parts = spans(whole[0], [whole[1] // self._size] * self._size)
         data = stage(tensor, read=True, in_place=parts[self._rank])
         return partial(self._engine.all_gather, gathering(tensor), data, parts)
 
@@ -116,7 +110,7 @@ class Collectives:
         call, reduction = reducing("reduce_scatter", output.dtype, output.numel(), op)
         target = stage(output, write=True)
         whole = stage(tensor, read=True, in_place=target, offset=self._rank * target[1])
-        return partial(self._engine.reduce_scatter, call, reduction, _cut(whole, [target[1]] * self._size), target)
+        return partial(self._engine.reduce_scatter, call, reduction, spans(whole[0], [target[1]] * self._size), target)
 
     def gather(self, stage: Staging, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Job:
         if self._rank != root:
@@ -129,7 +123,7 @@ class Collectives:
             return self.gather(stage, [], tensor, root)
         self._check_whole("output", output, tensor)
         whole = stage(output, write=True)
-        return self._gather(stage, _cut(whole, [whole[1] // self._size] * self._size), tensor, root)
+        return self._gather(stage, spans(whole[0], [whole[1] // self._size] * self._size), tensor, root)
 
     def scatter(self, stage: Staging, output: Tensor, inputs: Sequence[Tensor], root: int) -> Job:
         call = f"scatter({_sized(output)}, src={self._name(root)})"
@@ -152,8 +146,8 @@ class Collectives:
         if output.dtype != tensor.dtype:
             raise ValueError(f"the output is {describe(output)} and the input {describe(tensor)}; their types differ")
         target, source = stage(output, write=True), stage(tensor, read=True)
-        sources = _cut(source, self._split_bytes("input", tensor, sent))
-        targets = _cut(target, self._split_bytes("output", output, received))
+        sources = spans(source[0], self._split_bytes("input", tensor, sent))
+        targets = spans(target[0], self._split_bytes("output", output, received))
         return partial(self._engine.all_to_all, exchanging(tensor) + purpose, sources, targets)
 
     def _gather(self, stage: Staging, parts: list[Span], tensor: Tensor, root: int) -> Job:
@@ -215,5 +209,5 @@ class Collectives:
         if len(counts) != self._size or sum(counts) != rows or min(counts) < 0:
             how = f"as {splits}" if splits else "evenly"
             raise ValueError(f"the {name}, {describe(tensor)}, cannot be split {how} among {self._size} ranks")
-        row_bytes = math.prod(tensor.shape[1:]) * tensor.itemsize
-        return [count * row_bytes for count in counts]
+        width = row_bytes(tensor)
+        return [count * width for count in counts]

@@ -6,20 +6,22 @@ reduced there before it crosses. The ranks of a host take turns at that, so that
 
 import contextlib
 import itertools
-import struct
-import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spola import _core
 from spola.backend.collectives.engine import NOTHING, Engine, Reduction
 from spola.backend.p2p.mailbox import Mailbox
 from spola.backend.p2p.matching import COLLECTIVE, Request
+from spola.group.calls import CallCounter
 from spola.group.errors import MismatchError, PeerError
 from spola.group.hosts import Hosts
 from spola.group.team import Team, check_same, read_note, write_note
@@ -42,18 +44,26 @@ def _piece(part: Span, start: int, length: int) -> Span:
     return part[0] + start, max(0, min(length, part[1] - start))
 
 
+def _balance(rank: int, sent: NDArray[np.uint64], received: NDArray[np.uint64]) -> int:
+    """Hashes of what a rank sends to each, less those of what it expects. Over all ranks they cancel if these match."""
+
+    def hashed(pairs: NDArray[np.uint64], sizes: NDArray[np.uint64]) -> int:
+        for addend in (0, sizes, 0):
+            pairs = (pairs + addend) * np.uint64(0x9E3779B97F4A7C15)
+            pairs ^= pairs >> np.uint64(29)
+        return int(pairs.sum())
+
+    peers, own, shift = np.arange(len(sent), dtype=np.uint64), np.uint64(rank), np.uint64(32)
+    return (hashed(own << shift | peers, sent) - hashed(peers << shift | own, received)) % (1 << 64)
+
+
 class ClusterEngine(Engine):
     def __init__(self, team: Team, hosts: Hosts, mailbox: Mailbox) -> None:
         self.timeout, self._rank, self._names, self._mailbox = team.timeout(), team.rank, team.names, mailbox
         self._members, self._here, self._position = hosts.members, hosts.here, hosts.here.index(team.rank)
-        self._host_of = {rank: host for host in hosts.members for rank in host}
+        self._hosts, self._agent = hosts, hosts.agent
         self._connection, self._host = hosts.connection, Engine(hosts.connection, team.timeout())
-        self._calls, self._last_call = 0, "none"
-        self._running = "", 0
-
-    def running_call(self) -> tuple[int, str, int]:
-        """As `CallRecord` takes it."""
-        return self._calls, *self._running
+        self.calls, self._last_call = CallCounter(hosts.connection), "none"
 
     def refuse(self, complaint: str) -> NoReturn:
         with self._agreed(_COMPLAINT + complaint):
@@ -85,31 +95,31 @@ class ClusterEngine(Engine):
             self._all_gather(call, outputs[self._rank], outputs)
 
     def all_to_all(self, call: str, inputs: Sequence[Span], outputs: Sequence[Span]) -> None:
-        ranks = range(len(inputs))
-        table = struct.Struct(f"{2 * len(inputs)}q")
-        with self._agreed(call):
-            ours = table.pack(*(nbytes for _, nbytes in (*inputs, *outputs)))
-            sizes = [table.unpack(theirs) for theirs in self._share(ours)]
-            for source, target in itertools.product(ranks, ranks):
-                if (sent := sizes[source][target]) != (expected := sizes[target][len(inputs) + source]):
-                    raise MismatchError(
-                        f"Rank {self._names[source]} called {call} with {sent} bytes for rank {self._names[target]}, "
-                        f"which called it with room for {expected}."
-                    )
-            far = [peer for peer in ranks if peer not in self._here]
+        sizes = np.array([[nbytes for _, nbytes in parts] for parts in (inputs, outputs)], np.uint64)
+        with self._agreed(call, _balance(self._rank, *sizes)) as is_balanced:
+            if not is_balanced:
+                self._blame_sizes(call, sizes)
+            far = [peer for host in self._hosts.far for peer in host]
             requests = [self._receive(outputs[peer], peer) for peer in far if outputs[peer][1]]
             requests += [self._send(inputs[peer], peer) for peer in far if inputs[peer][1]]
             self._host.all_to_all(call, [inputs[p] for p in self._here], [outputs[p] for p in self._here])
-            self._finish(requests, self.timeout)
+            self.finish(requests, self.timeout)
+
+    def _blame_sizes(self, call: str, sizes: NDArray[np.uint64]) -> NoReturn:
+        everyone = np.frombuffer(b"".join(self._share(sizes.tobytes())), np.uint64).reshape(-1, *sizes.shape)
+        sent, expected = everyone[:, 0], everyone[:, 1].T
+        source, target = np.argwhere(sent != expected)[0].tolist()
+        raise MismatchError(
+            f"Rank {self._names[source]} called {call} with {sent[source, target]} bytes for rank "
+            f"{self._names[target]}, which called it with room for {expected[source, target]}."
+        )
 
     def _all_gather(self, call: str, data: Span, outputs: Sequence[Span]) -> None:
-        requests = [
-            self._send(data, self._agent(host, self._rank)) for host in self._members if host != self._here and data[1]
-        ]
+        requests = [self._send(data, self._agent(host, self._rank)) for host in self._hosts.far if data[1]]
         turns = self._turns(outputs)
         mine = [turn[self._position] for turn in turns]
         requests += [self._receive(outputs[p], p) for p in mine if p is not None and p not in self._here]
-        self._finish(requests, self.timeout)
+        self.finish(requests, self.timeout)
         for turn in turns:
             parts = [NOTHING if peer is None else outputs[peer] for peer in turn]
             self._host.all_gather(call, parts[self._position], parts)
@@ -126,7 +136,7 @@ class ClusterEngine(Engine):
 
         nbytes = output[1] // dtype.itemsize * wide.itemsize
         totals = {host[0]: _scratch(nbytes) for host in self._members}
-        far = [host for host in self._members if host != self._here and nbytes]
+        far = self._hosts.far if nbytes else []
         requests = [self._mailbox.receive(totals[h[0]], self._agent(h, self._rank), 0, COLLECTIVE) for h in far]
         for turn in self._turns(inputs):
             parts, owner = [widened(NOTHING if p is None else inputs[p]) for p in turn], turn[self._position]
@@ -134,7 +144,7 @@ class ClusterEngine(Engine):
             self._host.reduce_scatter(call, partial, [span(part) for part in parts], span(total))
             if owner is not None and owner != self._rank:
                 requests.append(self._mailbox.send(total, owner, 0, COLLECTIVE))
-        self._finish(requests, self.timeout)
+        self.finish(requests, self.timeout)
         if nbytes:
             result = totals[0].view(wide)
             partial.kernel.run(span(result), [total.data_ptr() for total in totals.values()])
@@ -142,41 +152,25 @@ class ClusterEngine(Engine):
                 result.div_(len(self._names), rounding_mode=None if wide.is_floating_point else "trunc")
             bytes_at(output).view(dtype).copy_(result)
 
-    def _agent(self, host: list[int], rank: int) -> int:
-        """The rank of `host` that deals with `rank`'s part."""
-        return host[self._host_of[rank].index(rank) % len(host)]
-
     def _turns(self, parts: Sequence[Span]) -> list[list[int | None]]:
         """The ranks whose parts are not empty, in rows: in each, a rank of this host is the agent of at most one."""
-        columns: dict[int, list[int]] = {agent: [] for agent in self._here}
-        for rank, (_, nbytes) in enumerate(parts):
-            if nbytes:
-                columns[self._agent(self._here, rank)].append(rank)
-        return [list(turn) for turn in itertools.zip_longest(*columns.values())]
+        columns = self._hosts.served(rank for rank, (_, nbytes) in enumerate(parts) if nbytes)
+        return [list(turn) for turn in itertools.zip_longest(*columns)]
 
     @contextlib.contextmanager
-    def _agreed(self, call: str) -> Iterator[None]:
-        """Compares all ranks' calls first. A rank that drops out midway is out of step for good, so it leaves."""
-        self._connection.check_present()  # Outside the `try`: a forked child must not close its parent's links.
-        self._calls, self._running = self._calls + 1, (call, threading.get_ident())
-        try:
-            calls = [read_note(note) for note in self._share(write_note(call))]
+    def _agreed(self, call: str, balance: int = 0) -> Iterator[bool]:
+        """Compares all ranks' calls first, and gives whether their balances cancel."""
+        with self.calls.making(call, self._mailbox.close, self._progress):
+            notes = self._share(balance.to_bytes(8) + write_note(call))
+            calls = [read_note(note[8:]) for note in notes]
             if complaints := [theirs for theirs in calls if theirs.startswith(_COMPLAINT)]:
                 raise ValueError(complaints[0].removeprefix(_COMPLAINT))
-            check_same(calls, self._names, self._calls)
+            check_same(calls, self._names, self.calls.count)
             self._last_call = call
-            yield
-        except ValueError:
-            raise
-        except PeerError as error:
-            message = f"{error} [in {call}, call {self._calls}; the last call that all had made: {self._last_call}]"
-            self._mailbox.close(str(error))
-            raise PeerError(message) from None
-        except BaseException:
-            self._mailbox.close(f"it was interrupted in {call}")
-            raise
-        finally:
-            self._running = "", 0
+            yield sum(int.from_bytes(note[:8]) for note in notes) % 2**64 == 0
+
+    def _progress(self) -> str:
+        return f", call {self.calls.count}; the last call that all had made: {self._last_call}"
 
     def _share(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, all of one length. The first rank of each host speaks for it."""
@@ -194,7 +188,7 @@ class ClusterEngine(Engine):
             ours = blocks.pop(self._rank)
             requests = [self._receive(block, first) for first, block in blocks.items()]
             try:
-                self._finish(requests + [self._send(ours, first) for first in blocks], self.timeout + _GRACE)
+                self.finish(requests + [self._send(ours, first) for first in blocks], self.timeout + _GRACE)
             except BaseException as error:
                 self._mailbox.close(str(error) or "it was interrupted")  # While `everyone` is still there.
                 raise
@@ -208,22 +202,24 @@ class ClusterEngine(Engine):
     def _receive(self, room: Span, peer: int) -> Request:
         return self._mailbox.receive(bytes_at(room), peer, 0, COLLECTIVE)
 
-    def _finish(self, requests: list[Request], timeout: float) -> None:
+    def finish(self, requests: list[Request], timeout: float) -> None:
         """A peer may be held up by another rank of its host, so a fault of any of them ends the wait for it."""
-        deadline, fault = time.monotonic() + timeout, ""
-        while requests := [request for request in requests if not request.is_success()]:
-            for request in requests:
+        deadline, fault, pending = time.monotonic() + timeout, "", deque(requests)
+        while pending:
+            with contextlib.suppress(PeerError):
+                pending[0].wait(_POLL_INTERVAL)
+            if pending[0].is_success():
+                fault = ""
+                pending.popleft()
+                continue
+            for request in pending:
                 if request.is_completed():
                     request.wait()
-            awaited = (self._host_of[request.peer] for request in requests if request.peer is not None)
-            late = sorted({rank for host in awaited for rank in host})
-            if fault:  # Seen a glance ago, so not just a rank that finished this call and ended.
+            awaited = {request.peer for request in pending if request.peer is not None and not request.is_completed()}
+            late = sorted({rank for peer in awaited for rank in self._hosts.host_of[peer]})
+            if fault and late:  # Seen a glance ago, so not just a rank that finished this call and ended.
                 raise PeerError(fault)
-            if time.monotonic() > deadline:
+            if late and time.monotonic() > deadline:
                 names = " or ".join(f"rank {self._names[rank]}" for rank in late)
                 raise PeerError(f"Rank {self._names[self._rank]} timed out after {timeout:g} s; {names} is late")
             fault = next(filter(None, map(self._mailbox.fault, late)), "")
-            with contextlib.suppress(PeerError):
-                requests[0].wait(_POLL_INTERVAL)
-            if requests[0].is_success():
-                fault = ""

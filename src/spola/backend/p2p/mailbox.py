@@ -109,13 +109,15 @@ class Mailbox:
                 self._pipes[peer].push()
             elif self._links is not None:
                 payload = send.address, send.envelope.nbytes
-                self._links.send(peer, send.envelope[:3], payload, partial(self._sent, send))
+                self._links.send(peer, send.envelope[:3], payload, sent=partial(self._sent, send))
             return self._watch(send)
 
     def receive(self, tensor: Tensor, peer: int | None, tag: int, space: int = USER) -> Request:
         with self._lock:
             receive = self._request("recv", peer, space, tag, tensor)
             self._matcher.expect(receive)
+            if self._links is not None and peer is not None and peer not in self._pipes:
+                self._links.connect(peer)
             return self._watch(receive)
 
     def fault(self, peer: int) -> str:
