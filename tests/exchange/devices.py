@@ -22,7 +22,7 @@ def pack_as_larger_groups_do(exchange, batch, **options):
     for transport in exchange._transports.values():
         assert transport._alone
         assert transport.has_handshakes
-        transport._alone = transport.has_handshakes = False
+        transport._alone = transport.carrier.compares_all = False
     exchange.dispatch(batch.x, batch.ids, **options)
 
 

@@ -10,6 +10,9 @@ from tests.exchange.devices import ON_GPU, OnGpu
 
 WAYS = [("shared", "native"), ("shared", "torch"), ("collective", "native"), ("collective", "torch")]
 WAYS = [("collective", "triton"), *(WAYS[-1:] if ON_GPU else WAYS)]
+ON_HOSTS = ("auto", "native")
+"""conftest.py puts the ranks of this way on several hosts."""
+WAYS += [] if ON_GPU else [ON_HOSTS]
 
 
 @dataclass

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spola
 from spola.exchange.transports import handshake
-from spola.kernels.grouped.linear import grouped_linear
 from tests.exchange.devices import pack_as_larger_groups_do
 from tests.exchange.oracle import Batch, apply_experts, batches, layer, make, place, same_bits
+from tests.kernels.comparing import grouped_linear
 
 WAY = ("collective", "triton")
 aten = torch.ops.aten

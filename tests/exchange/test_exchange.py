@@ -36,7 +36,7 @@ def test_round_trip_has_the_bits_of_the_reference(way):
     exchange = make(7, way)
     for seed, (dtype, weight_dtype) in enumerate(zip(FLOATS * 2, FLOATS + FLOATS[::-1], strict=True)):
         check_round_trip(exchange, batches([13, 5, 0, 9], 131, 3, 7, dtype, weight_dtype, seed))
-    assert (exchange.transport, exchange.kernels) == way
+    assert (exchange.transport, exchange.kernels) == (way[0].replace("auto", "hosts"), way[1])
 
 
 def test_wide_rows_in_the_tiles_that_a_gpu_gets(way, monkeypatch):

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 import threading
@@ -122,10 +123,10 @@ def test_kernels_that_cannot_work_are_refused(monkeypatch):
 
 
 @pytest.mark.ranks("aab")
-def test_between_hosts_auto_is_collective_and_shared_is_refused():
+def test_between_hosts_auto_takes_the_relay_and_shared_is_refused():
     exchange = spola.Exchange(6)
     check_still_works(exchange)
-    assert (exchange.transport, exchange.kernels) == ("collective", "native")
+    assert (exchange.transport, exchange.kernels) == ("hosts", "native")
     with pytest.raises(ValueError, match="different hosts"):
         spola.Exchange(6, transport="shared")
 
@@ -145,10 +146,12 @@ def exchange_until_rank_1_is_killed(delay, transport):
         return str(error), time.monotonic() - start - delay
 
 
-@pytest.mark.parametrize("delay", [0.0, 0.03, 0.11])
-def test_killed_rank_is_named_by_all_others_within_five_seconds(delay):
-    with Ranks(3) as ranks:
-        first, killed, last = ranks.attempt(exchange_until_rank_1_is_killed, delay, "shared")
+@pytest.mark.parametrize(
+    ("delay", "hosts"), [(0.0, None), (0.03, None), (0.11, None), (0.2, "aab"), (0.2, "abb"), (0.2, "aba")]
+)
+def test_killed_rank_is_named_by_all_others_within_five_seconds(delay, hosts):
+    with Ranks(3, hosts=hosts) as ranks:
+        first, killed, last = ranks.attempt(exchange_until_rank_1_is_killed, delay, "auto")
     assert killed == Failure(None, "died")
     for message, seconds in (first, last):
         assert "Rank 1 died" in message
@@ -173,17 +176,24 @@ def dispatch_without_rank_1(interrupt):
     exchange.dispatch(*arguments)
 
 
-def test_wait_ends_at_the_groups_timeout_and_names_the_late_rank():
-    with Ranks(2, timeout=2) as ranks:
+@pytest.mark.parametrize(
+    ("hosts", "message"),
+    [
+        (None, "timed out after 2 s in dispatch.*rank 1 is late .its last call was combine"),
+        ("ab", "timed out after 2 s; rank 1 is late .in dispatch"),
+    ],
+)
+def test_wait_ends_at_the_groups_timeout_and_names_the_late_rank(hosts, message):
+    with Ranks(2, hosts=hosts, timeout=2) as ranks:
         waiting, late = ranks.attempt(dispatch_without_rank_1, interrupt=False)
     assert waiting.kind is late.kind is spola.PeerError
-    assert "timed out after 2 s in dispatch" in waiting.message
-    assert "rank 1 is late (its last call was combine" in waiting.message
+    assert re.search(message, waiting.message)
     assert "Rank 0 has left" in late.message
 
 
-def test_wait_frees_the_gil_and_answers_ctrl_c():
-    with Ranks(2) as ranks:
+@pytest.mark.parametrize("hosts", [None, "ab"])
+def test_wait_frees_the_gil_and_answers_ctrl_c(hosts):
+    with Ranks(2, hosts=hosts) as ranks:
         waiting, late = ranks.attempt(dispatch_without_rank_1, interrupt=True)
     assert waiting.kind is KeyboardInterrupt
     assert "Rank 0 has left: it was interrupted in dispatch" in late.message

@@ -11,10 +11,10 @@ from torch.testing import assert_close
 
 import spola
 from spola.bench.exchange_gpu import captured
-from spola.kernels.grouped.linear import grouped_linear
 from spola.launch import choose_devices, launch
 from tests.exchange.devices import pack_as_larger_groups_do
 from tests.exchange.oracle import Batch, batches, layer, place, same_bits
+from tests.kernels.comparing import grouped_linear
 
 
 def on_gpu(batch):

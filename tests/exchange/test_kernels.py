@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from spola.kernels.grouped.linear import grouped_linear, project_reference
+from spola.kernels.grouped.linear import project_reference
 from spola.kernels.grouped.projection import Projection
 from tests.exchange.devices import DEVICE, ON_GPU
+from tests.kernels.comparing import grouped_linear
 
 
 @pytest.mark.parametrize("name", ["triton", "reference", *([] if ON_GPU else ["native"])])

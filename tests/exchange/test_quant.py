@@ -117,7 +117,7 @@ def test_gradients_pass_straight_through_the_rounding(way, kind, smooth):
     ids=["plain", "int8", "smoothed"],
 )
 def test_between_hosts_a_token_crosses_to_a_rank_once_unless_smoothed(quant, token_bytes):
-    exchange, x = spola.Exchange(8), torch.randn(200, 4096)
+    exchange, x = spola.Exchange(8, transport="collective"), torch.randn(200, 4096)
     ids = torch.arange(4).repeat(200, 1) + 4 * (1 - dist.get_rank())  # All four experts of the other rank.
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         exchange.dispatch(x, ids, quant=quant)

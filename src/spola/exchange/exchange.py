@@ -53,6 +53,7 @@ class Exchange:
 
     `transport` is "shared" (shared memory) or "collective" (the group's all-to-all), and `kernels` is "native",
     "triton" or "torch". "auto" takes the fastest that works, and the attributes of the same names then say which ran.
+    For CPU tensors on several hosts, that transport is "hosts".
 
     Example:
         exchange = spola.Exchange(num_experts=8)

@@ -53,8 +53,10 @@ class Transport(Protocol):
     placement: Placement
     held: Tensor
     """int64 [L]: the ids of this rank's experts."""
-    has_handshakes: bool
-    """Whether every call compares texts and joins flags. Among GPUs only a dispatch without a capacity does."""
+
+    @property
+    def has_handshakes(self) -> bool:
+        """Whether every call compares texts and joins flags. Among GPUs only a dispatch without a capacity does."""
 
     def dispatch(
         self, call: str, x: Tensor, ids: Tensor, flags: int, align: int, quant: Quant | None, capacity: int | None

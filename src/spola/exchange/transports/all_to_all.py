@@ -1,7 +1,5 @@
 """All-to-all of packed rows, through a group's own backend or through shared memory."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -16,7 +14,7 @@ from spola.backend.group import Group
 from spola.exchange.transports.communicator import Communicator
 from spola.group.errors import PeerError
 from spola.memory import pool
-from spola.memory.tensors import Span
+from spola.memory.tensors import row_spans
 
 
 class AllToAll(Protocol):
@@ -95,13 +93,10 @@ class SharedAllToAll:
         self._connection, self._timeout = connection, timeout
 
     def all_to_all(self, call: str, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        def parts(tensor: Tensor, counts: list[int]) -> list[Span]:
-            sizes = [count * math.prod(tensor.shape[1:]) * tensor.itemsize for count in counts]
-            return list(zip(itertools.accumulate(sizes, initial=tensor.data_ptr()), sizes, strict=False))
-
         out = _room(packed, received)
         # The transport compares the calls itself, with a header that can also carry a complaint.
-        _core.all_to_all(self._connection, "an exchange", self._timeout(), parts(packed, sent), parts(out, received))
+        inputs, outputs = row_spans(packed, sent), row_spans(out, received)
+        _core.all_to_all(self._connection, "an exchange", self._timeout(), inputs, outputs)
         return out
 
     def in_background(

@@ -8,8 +8,11 @@ import torch
 from spola.exchange.placement import Placement
 from spola.exchange.transports import Transport
 from spola.exchange.transports.all_to_all import GroupAllToAll, SharedAllToAll
+from spola.exchange.transports.carrier import Carrier, Heads
 from spola.exchange.transports.communicator import communicator_of
 from spola.exchange.transports.fused import FusedTransport
+from spola.exchange.transports.handshake import Handshakes
+from spola.exchange.transports.hosts import HostCarrier
 from spola.exchange.transports.packed import PackedTransport
 from spola.group.team import Team
 from spola.kernels.rows import Kernels, native, reference
@@ -29,11 +32,16 @@ def choose_transport(
     if on_cpu and team.size > 1 and team.device != "cpu":
         raise UnsuitableError("x is not on a GPU, but the group takes no CPU tensors; use 'cpu:gloo,cuda:nccl'")
     kernels = _choose_kernels(asked[1], device)
-    if comm.connection is None or not on_cpu or asked[0] == "collective":
-        return PackedTransport(comm, GroupAllToAll(team.group(), comm), kernels, placement, device)
-    if kernels is native and not fixed:
+    carrier: Carrier
+    if on_cpu and asked[0] == "auto" and comm.relay is not None:
+        carrier = HostCarrier(comm.relay, Heads(comm.rank, comm.names))
+    elif comm.connection is None or not on_cpu or asked[0] == "collective":
+        carrier = Handshakes(comm, GroupAllToAll(team.group(), comm), kernels, device)
+    elif kernels is native and not fixed:
         return FusedTransport(comm, comm.connection, placement)
-    return PackedTransport(comm, SharedAllToAll(comm.connection, comm.timeout), kernels, placement, device)
+    else:
+        carrier = Handshakes(comm, SharedAllToAll(comm.connection, comm.timeout), kernels, device)
+    return PackedTransport(comm, carrier, kernels, placement, device)
 
 
 def _choose_kernels(name: str, device: torch.device) -> Kernels:

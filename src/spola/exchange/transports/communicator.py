@@ -13,6 +13,7 @@ import torch.distributed as dist
 from spola import _core
 from spola.backend.group import Group
 from spola.exchange.background import Background
+from spola.exchange.transports.relay import Relay
 from spola.group.deadlock import CallRecord
 from spola.group.hosts import connect
 from spola.group.join import team_from_store
@@ -33,7 +34,11 @@ class Communicator:
         self._key, self._on_spola = hosts.key if hosts else "", isinstance(team.group(), Group)
         self.connection = hosts.connection if hosts and len(hosts.members) == 1 else None
         """None unless all ranks share memory."""
+        self.relay = Relay(team, hosts) if hosts and len(hosts.members) > 1 and team.store is not None else None
         record = None
+        if self.relay is not None:
+            record = CallRecord(self._key, self.names, self.relay.calls.running_call, self.relay.leave)
+            weakref.finalize(self, self.relay.close).atexit = False
         if self.connection is not None:
             record = CallRecord(self._key, self.names, self.connection.running_call, self.connection.leave)
         self.background = Background(self.lock, record)

@@ -1,22 +1,20 @@
 """Ranks compare their calls before rows move, since a backend may crash or hang on sizes that do not match."""
 
-import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from spola.exchange.transports.all_to_all import AllToAll
+from spola.exchange.transports.carrier import HEAD_WORDS, REFUSED, Heads, Integers, Load, Reply
 from spola.exchange.transports.communicator import Communicator
-from spola.group.team import NOTE_BYTES, check_same, read_note, write_note
+from spola.kernels.rows import Kernels
 
-# A header is [flags, lateness, text..., sizes...]. All have one length, so that any two calls can meet.
-_WORDS, _FIXED = 512, 2 + NOTE_BYTES // 8
-MOST_SIZES = _WORDS - _FIXED
-_REFUSED = 1 << 31
+_WORDS = 512  # Of a header: the head, and then sizes.
+MOST_SIZES = _WORDS - HEAD_WORDS
 
 
 def reads_are_free(device: torch.device) -> bool:
@@ -29,18 +27,24 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
-class Reply(NamedTuple):
-    flags: int
-    """Those of all ranks, joined."""
-    sent: NDArray[np.int64]
-    received: NDArray[np.int64]
-
-
 class Handshakes:
-    def __init__(self, comm: Communicator, wire: AllToAll, device: torch.device) -> None:
-        self._comm, self._wire, self._device, self._ranks = comm, wire, device, len(comm.names)
-        self.waited = np.zeros(self._ranks)
-        self._last_wait_ns = 0
+    """The `Carrier` over a plain all-to-all."""
+
+    def __init__(self, comm: Communicator, wire: AllToAll, kernels: Kernels, device: torch.device) -> None:
+        self._wire, self._kernels, self._device, self._ranks = wire, kernels, device, len(comm.names)
+        self.name, self.heads = wire.name, Heads(comm.rank, comm.names)
+        self.compares_all, self._last_wait_ns = reads_are_free(device), 0
+
+    def open(self, call: str, flags: int, sizes: Tensor, offer: Callable[[Integers], list[Load]]) -> Reply:
+        return self.exchange(call, flags, sizes)
+
+    def move(self, call: str, load: Load, received: list[int]) -> Tensor:
+        packed = load.rows if load.index is None else self._kernels.gather_rows(load.rows, load.index)
+        return self._wire.all_to_all(call, packed, load.sent, received)
+
+    def compare_and_move(self, call: str, flags: int, load: Load, received: list[int]) -> tuple[Tensor, int]:
+        flags = self.exchange(call, flags).flags if self.compares_all else flags
+        return self.move(call, load, received), flags
 
     def exchange(self, call: str, flags: int = 0, sizes: Tensor | None = None) -> Reply:
         """Collective, with one read from the device. Rank r gets `sizes[r]`, up to MOST_SIZES integers."""
@@ -51,14 +55,16 @@ class Handshakes:
         sent, received = torch.stack([header, arrived]).cpu().numpy()
         if start and end:
             self._last_wait_ns = int(start.elapsed_time(end) * 1e6)
-        return Reply(self._read(received), sent[:, _FIXED:], received[:, _FIXED:])
+        return Reply(self.heads.read(received), sent[:, HEAD_WORDS:], received[:, HEAD_WORDS:])
 
     def refuse(self, complaint: str) -> NoReturn:
-        self.exchange(complaint, _REFUSED)
+        self.exchange(complaint, REFUSED)
         raise AssertionError("a handshake with a complaint raises")
 
     def in_background(self, call: str) -> AbstractContextManager[object]:
-        return self._wire.in_background(call, self._header(call, 0, None), lambda arrived: self._read(arrived.numpy()))
+        return self._wire.in_background(
+            call, self._header(call, 0, None), lambda arrived: self.heads.read(arrived.numpy())
+        )
 
     def _mark(self) -> torch.cuda.Event | None:
         if self._device.type != "cuda":
@@ -70,21 +76,9 @@ class Handshakes:
     def _header(self, call: str, flags: int, sizes: Tensor | None) -> Tensor:
         words = np.zeros((self._ranks, _WORDS), np.int64)
         # A host's clock does not say when its GPU came. But all leave together, so the latest has waited least.
-        words[:, :2] = flags, -self._last_wait_ns if self._device.type == "cuda" else time.time_ns()
-        words[:, 2:_FIXED] = np.frombuffer(write_note(call), np.int64)
+        lateness = -self._last_wait_ns if self._device.type == "cuda" else None
+        words[:, :HEAD_WORDS] = self.heads.write(call, flags, lateness)
         header = upload(torch.from_numpy(words), self._device)
         if sizes is not None:
-            header[:, _FIXED : _FIXED + sizes.shape[1]] = sizes
+            header[:, HEAD_WORDS : HEAD_WORDS + sizes.shape[1]] = sizes
         return header
-
-    def _read(self, headers: NDArray[np.int64]) -> int:
-        # However far the hosts' clocks are apart, no peer is charged more than this rank has waited.
-        came, flags = headers[self._comm.rank, 1], 0
-        self.waited += (headers[:, 1] - came).clip(0, max(0, time.time_ns() - came)) / 1e9
-        calls = [read_note(words.tobytes()) for words in headers[:, 2:_FIXED]]
-        for theirs, their_call in zip(headers[:, 0].tolist(), calls, strict=True):
-            if theirs & _REFUSED:
-                raise ValueError(their_call)
-            flags |= theirs
-        check_same(calls, self._comm.names)
-        return flags

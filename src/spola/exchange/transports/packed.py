@@ -1,4 +1,4 @@
-"""Any kernels over any all-to-all: rows are packed by rank, sent, and unpacked into place.
+"""Any kernels over any carrier: rows are packed by rank, sent, and unpacked into place.
 
 Every step is a tensor operation whose shape the host knows beforehand. A dispatch reads from the device once, for the
 sizes of the all-to-alls, and the checks of all ranks come along. With a capacity it does not read at all.
@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spola.exchange.placement import Placement
-from spola.exchange.transports import handshake
-from spola.exchange.transports.all_to_all import AllToAll
+from spola.exchange.transports.carrier import Carrier, Integers, Load
 from spola.exchange.transports.communicator import Communicator
-from spola.exchange.transports.handshake import MOST_SIZES, Handshakes, upload
+from spola.exchange.transports.handshake import MOST_SIZES, upload
 from spola.exchange.transports.routes import Crossing, LocalRoute, PackedRoute, take
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Kernels, Sorted
@@ -29,13 +28,12 @@ _BAD = -2  # In place of any id that is out of range.
 class PackedTransport:
     @torch.inference_mode(False)  # Its tensors change in place, in calls of any mode.
     def __init__(
-        self, comm: Communicator, wire: AllToAll, kernels: Kernels, placement: Placement, device: torch.device
+        self, comm: Communicator, carrier: Carrier, kernels: Kernels, placement: Placement, device: torch.device
     ) -> None:
-        self.comm, self.wire, self.kernels, self.placement, self.name = comm, wire, kernels, placement, wire.name
+        self.comm, self.carrier, self.kernels, self.placement = comm, carrier, kernels, placement
+        self.name = carrier.name
         self._ranks, self._most_held = len(placement.held), max(map(len, placement.held))
         self._alone = self._ranks == 1
-        self.has_handshakes = self._alone or handshake.reads_are_free(device)
-        self._handshakes = Handshakes(comm, wire, device)
         self._faults = Faults(comm.names, placement.num_experts, device)
 
         def table(values: object) -> Tensor:
@@ -50,20 +48,20 @@ class PackedTransport:
         self._copies = table([len(places) for places in copies])
         self._first_copy = self._copies.cumsum(0) - self._copies
 
-    def handshake(self, call: str, flags: int = 0) -> int:
-        """Compares the calls and joins the flags, where that costs no wait for a GPU."""
-        return self._handshakes.exchange(call, flags).flags if self.has_handshakes else flags
+    @property
+    def has_handshakes(self) -> bool:
+        return self._alone or self.carrier.compares_all
 
     def refuse(self, complaint: str) -> NoReturn:
         if self._alone:
             raise ValueError(complaint)
-        self._handshakes.refuse(complaint)
+        self.carrier.refuse(complaint)
 
     def in_background(self, call: str) -> AbstractContextManager[object]:
-        return self._handshakes.in_background(call)
+        return self.carrier.in_background(call)
 
     def totals(self) -> tuple[list[int], list[float]]:
-        return self._rows.tolist(), self._handshakes.waited.tolist()
+        return self._rows.tolist(), self.carrier.heads.waited.tolist()
 
     def check(self) -> None:
         self._faults.check()
@@ -75,7 +73,7 @@ class PackedTransport:
         if self._alone:
             route = self._route_alone(ids, flags, align, capacity)
         elif capacity is None:
-            route = self._route_by_counts(call, ids, flags, align)
+            route = self._route_by_counts(call, ids, flags, align, None if quant else x.detach())
         else:
             route = self._route_by_capacity(call, ids, flags, align, capacity)
         rows, scales = route.spread_quantised(call, x, ids, quant) if quant else (route.send_tokens(call, x), None)
@@ -96,7 +94,8 @@ class PackedTransport:
         size = sum(counts) if align == 1 else sum(count + -count % align for count in counts)
         return LocalRoute(self, shape, flags, size, align, rows, None, padded=align > 1)
 
-    def _route_by_counts(self, call: str, ids: Tensor, flags: int, align: int) -> PackedRoute:
+    def _route_by_counts(self, call: str, ids: Tensor, flags: int, align: int, x: Tensor | None) -> PackedRoute:
+        """The tokens `x` travel with the sizes, if the carrier can do that."""
         ranks, held, (tokens, width) = self._ranks, len(self.held), ids.shape
         cells = self._cells_of(ids)
         holders = cells // self._most_held
@@ -107,14 +106,24 @@ class PackedTransport:
         if counts_fit := len(sizes) + self._most_held <= MOST_SIZES:
             sizes.append(self._loads(cells))
 
-        reply = self._handshakes.exchange(call, flags, torch.column_stack(sizes))
+        def crossing(counts: list[int]) -> Tensor:
+            return wanted.nonzero_static(size=sum(counts))[:, 1]
+
+        def offer(own: Integers) -> list[Load]:
+            sent, tokens_sent = own.T[:2].tolist()
+            loads = [Load(departures[: sum(sent)], sent)]
+            if x is not None:
+                loads.append(Load(x, tokens_sent, index := crossing(tokens_sent), index))
+            return loads
+
+        reply = self.carrier.open(call, flags, torch.column_stack(sizes), offer)
         sent, tokens_sent = reply.sent.T[:2].tolist()
         received, tokens_received, wrong = reply.received.T[:3].tolist()
         if wrong[self.comm.rank]:
             self.refuse(self._complaint(ids))
         elif any(wrong):
-            self._handshakes.exchange(call)  # To hear the complaint.
-        arrivals = self.wire.all_to_all(call, departures[: sum(sent)], sent, received)
+            self.carrier.open(call, 0, ids.new_zeros((ranks, 1)), lambda _: [])  # To hear the complaint.
+        arrivals, *early = reply.early or [self.carrier.move(call, Load(departures[: sum(sent)], sent), received)]
         rows, size = self._sort_by_expert(arrivals[:, 0], align, None), len(arrivals)
         if align > 1:
             counts = reply.received[:, 3 : 3 + held].sum(0) if counts_fit else rows.counts[:-1]
@@ -124,21 +133,20 @@ class PackedTransport:
         slots = Crossing(leaving.sources[: sum(sent)], sent, received, of_row)
         # Slots arrive by rank and token, so the next token has come wherever one of these changes.
         token_of_arrival = pad((origins[1:, :2] != origins[:-1, :2]).any(1).cumsum(0), (1, 0))
-        crossing = wanted.nonzero_static(size=sum(tokens_sent))[:, 1]
-        once = Crossing(crossing, tokens_sent, tokens_received, take(token_of_arrival, of_row, -1))
+        once = Crossing(crossing(tokens_sent), tokens_sent, tokens_received, take(token_of_arrival, of_row, -1))
         return PackedRoute(
-            self, (tokens, width), reply.flags, size, align, rows, None, leaving.places, origins, slots, once
+            self, (tokens, width), reply.flags, size, align, rows, None, leaving.places, origins, slots, once, early
         )
 
     def _route_by_capacity(self, call: str, ids: Tensor, flags: int, align: int, capacity: int) -> PackedRoute:
         """Any one rank may fill another, so each pair has room for `capacity` slots. Each rank tells all others its
         load on every cell, from which they all find the same faults."""
-        ranks, flags, cells = self._ranks, self.handshake(call, flags), self._cells_of(ids)
+        ranks, cells = self._ranks, self._cells_of(ids)
         leaving = self.kernels.sort_keys(cells // self._most_held, ranks, ranks * capacity, room=capacity)
         digest = ids.new_full((1,), zlib.crc32(call.encode()))
         summary = torch.cat([digest, self._faults.excess_of(self._asked(ids)), self._loads(cells).flatten()])
         message = torch.cat([summary.expand(ranks, -1), self._departures(cells, leaving.sources).view(ranks, -1)], 1)
-        arrived = self.wire.all_to_all(call, message, [1] * ranks, [1] * ranks)
+        arrived, flags = self.carrier.compare_and_move(call, flags, Load(message, [1] * ranks), [1] * ranks)
         summaries, arrivals = arrived[:, : len(summary)], arrived[:, len(summary) :].reshape(ranks * capacity, 4)
 
         overflow = round_up(summaries[:, 3:].sum(0), align).view(ranks, -1).sum(1) - capacity
@@ -147,7 +155,9 @@ class PackedTransport:
         rows = self._sort_by_expert(arrivals[:, 0], align, size)
         slots = Crossing(leaving.sources, [capacity] * ranks, [capacity] * ranks, rows.sources)
         shape = ids.shape[0], ids.shape[1]
-        return PackedRoute(self, shape, flags, size, align, rows, faulted, leaving.places, arrivals[:, 1:], slots, None)
+        return PackedRoute(
+            self, shape, flags, size, align, rows, faulted, leaving.places, arrivals[:, 1:], slots, None, []
+        )
 
     def _sort_by_expert(self, positions: Tensor, align: int, size: int | None) -> Sorted:
         held, count = len(self.held), positions.numel()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spola.exchange.transports.carrier import Load
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Sorted
 from spola.kernels.rows.reference import round_up
@@ -130,32 +131,39 @@ class PackedRoute(SortedRoute):
     slots: Crossing
     tokens: Crossing | None
     """A token crosses to a rank once. None where a capacity fixes the sizes, so that nothing would be saved."""
+    early: list[Tensor]
+    """The tokens, if they have come with the dispatch's handshake and are not yet in their rows."""
 
     def origin(self) -> Tensor:
         return take(self.origins, self._sources, -1)
 
     def send_tokens(self, call: str, x: Tensor) -> Tensor:
         """Sends the tokens to their experts' ranks. The dispatch's handshake has already compared the calls."""
-        return self._deliver(call, self.transport.kernels.gather_rows(x.detach(), self._tokens_leaving(False)), False)
+        way = self.tokens or self.slots
+        arrived = self.early.pop() if self.early else self.transport.carrier.move(call, self._load(x), way.received)
+        return self.transport.kernels.gather_rows(arrived, way.of_row)
 
     def spread(self, call: str, x: Tensor) -> Tensor:
-        self.transport.handshake(call)
-        return self.send_tokens(call, x)
+        way = self.tokens or self.slots
+        arrived, _ = self.transport.carrier.compare_and_move(call, 0, self._load(x), way.received)
+        return self.transport.kernels.gather_rows(arrived, way.of_row)
 
     def collect(self, call: str, rows: Tensor, weights: Tensor | None, flags: int) -> tuple[Tensor, int]:
-        flags = self.transport.handshake(call, flags)
-        packed = self._return(call, self.transport.kernels.gather_rows(rows.detach(), self.rows.places))
+        load = Load(rows.detach(), self.slots.received, self.rows.places)
+        packed, flags = self.transport.carrier.compare_and_move(call, flags, load, self.slots.sent)
         return self._sum(packed, self.places, weights), flags
 
     def spread_slots(self, call: str, values: Tensor) -> Tensor:
-        self.transport.handshake(call)
-        packed = take(values.detach().flatten(), self.slots.leaving, 0)
-        arrived = self.transport.wire.all_to_all(call, packed, self.slots.sent, self.slots.received)
-        return take(arrived, self._sources, 0)
+        load = Load(take(values.detach().flatten(), self.slots.leaving, 0), self.slots.sent)
+        return take(self.transport.carrier.compare_and_move(call, 0, load, self.slots.received)[0], self._sources, 0)
 
     def collect_slots(self, call: str, values: Tensor) -> Tensor:
-        self.transport.handshake(call)
-        return take(self._return(call, take(values, self.rows.places, 0)), self.places, 0)
+        load = Load(take(values, self.rows.places, 0), self.slots.received)
+        return take(self.transport.carrier.compare_and_move(call, 0, load, self.slots.sent)[0], self.places, 0)
+
+    def _load(self, x: Tensor) -> Load:
+        tokens = self._tokens_leaving(False)
+        return Load(x.detach(), (self.tokens or self.slots).sent, tokens, tokens)
 
     def _slots_leaving(self) -> Tensor:
         return self.slots.leaving
@@ -165,8 +173,5 @@ class PackedRoute(SortedRoute):
 
     def _deliver(self, call: str, packed: Tensor, by_slot: bool) -> Tensor:
         way = self.slots if by_slot or self.tokens is None else self.tokens
-        arrived = self.transport.wire.all_to_all(call, packed, way.sent, way.received)
-        return self.transport.kernels.gather_rows(arrived, way.of_row)
-
-    def _return(self, call: str, packed: Tensor) -> Tensor:
-        return self.transport.wire.all_to_all(call, packed, self.slots.received, self.slots.sent)
+        load = Load(packed, way.sent, identities=None if by_slot else self._tokens_leaving(False))
+        return self.transport.kernels.gather_rows(self.transport.carrier.move(call, load, way.received), way.of_row)
