@@ -1,5 +1,6 @@
-// The two halves of a decoder layer, for one token. Between its matrix products a decode step does very little, but
-// each product empties the caches, so that little takes as long in Python as the products themselves.
+// The two halves of a decoder layer, for one token of each of several sequences. Between its matrix products a decode
+// step does very little, but each product empties the caches, so that little takes as long in Python as the products
+// themselves. A token's result has the same bits whatever the other tokens are.
 //
 // Each half replaces the hidden state by this rank's term of the next one: the ranks' results add up to it. The caller
 // keeps all tensors alive.
@@ -44,8 +45,8 @@ struct Attention {
     size_t length;  // Positions that are filled. The step fills the next.
   };
 
-  // `rope` holds the position's cosines and then its sines, head_size of each.
-  void step(float* hidden, const float* rope, Cache cache, int threads) const;
+  // For each token, `rope` holds its position's cosines and then its sines, head_size of each.
+  void step(float* hidden, const float* rope, std::span<const Cache> caches, int threads) const;
 };
 
 // A softmax router, and this rank's run of SiLU-gated experts.
@@ -56,7 +57,7 @@ struct Mixture {
   size_t top_k;
   bool normalises;  // Whether the chosen experts' weights are scaled to sum to one.
 
-  void step(float* hidden, int threads) const;
+  void step(float* hidden, size_t tokens, int threads) const;
 };
 
 }  // namespace spola

@@ -45,7 +45,7 @@ class Borrowers : public std::enable_shared_from_this<Borrowers> {
         if (!ticket) break;
         const std::lock_guard lock(mutex_);
         loans_.push_back({offer.get(), *ticket});
-        if (++lent_ > started_) start_thread();
+        if (++lent_ > std::ssize(threads_)) start_thread();
         wake_.notify_one();
       }
     }
@@ -67,9 +67,13 @@ class Borrowers : public std::enable_shared_from_this<Borrowers> {
 
   void stop() {
     if (!is_in_own_process()) return;  // A forked child has no threads, and one of them may have held the mutex.
-    const std::lock_guard lock(mutex_);
-    is_stopped_ = true;
-    wake_.notify_all();
+    {
+      const std::lock_guard lock(mutex_);
+      is_stopped_ = true;
+      wake_.notify_all();
+    }
+    // So that none of them is the last to hold an offer, whose window may belong to an interpreter that is ending.
+    for (auto& thread : threads_) thread.join();
   }
 
   void start_thread() {
@@ -77,10 +81,9 @@ class Borrowers : public std::enable_shared_from_this<Borrowers> {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      std::thread([self = shared_from_this()] { self->serve(); }).detach();
-      ++started_;
+      threads_.emplace_back([self = shared_from_this()] { self->serve(); });
     } catch (const std::system_error&) {  // The work gets done without it.
-      most_ = started_;
+      most_ = threads_.size();
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
@@ -121,7 +124,7 @@ class Borrowers : public std::enable_shared_from_this<Borrowers> {
   std::mutex mutex_;  // For what follows.
   std::condition_variable wake_;
   std::vector<Loan> loans_;
-  int started_ = 0;
+  std::vector<std::thread> threads_;
   bool is_stopped_ = false;
 };
 

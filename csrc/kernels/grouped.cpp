@@ -81,8 +81,21 @@ void multiply_panel(const Pass& pass, size_t count, const T* weights) {
       Set::load(to, panel[j] + k);
     });
   }
-  // Each tile fetches one row of the next panel while it computes, and this loop the rows that are left.
   const size_t tiles = (count + kRows - 1) / kRows;
+  if (tiles <= 4) {  // So few read the panel again for less than it costs to widen it. They share the next one's fetch.
+    for (size_t tile = 0, row = 0; tile < tiles; ++tile) {
+      const size_t own = (count - row) / (tiles - tile);
+      const T* ahead[kPanel / 2];
+      unrolled<kPanel / 2>([&](size_t j) { ahead[j] = panel[std::min<size_t>(tile + j * tiles, kPanel - 1)]; });
+      short_tile<Set, kRows>(pass, row, own, [&](Vector& to, int j, size_t k) {
+        if (j < kPanel / 2) prefetch(ahead[j] + k, next);
+        Set::load(to, panel[j] + k);
+      });
+      row += own;
+    }
+    return;
+  }
+  // Each tile fetches one row of the next panel while it computes, and this loop the rows that are left.
   Vector widened[kDepth / kLanes][kPanel];
   for (size_t j = 0; j < kPanel; ++j) {
     for (size_t k = 0; k < pass.depth; k += kLanes) {

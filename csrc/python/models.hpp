@@ -41,16 +41,21 @@ inline void bind_decode(nb::module_& m) {
            })
       .def(
           "step",
-          [](const Attention& attention, Address hidden, Address rope, Address keys, Address values, size_t capacity,
-             size_t length, int threads) {
-            attention.step(at<float>(hidden), at<float>(rope), {at<float>(keys), at<float>(values), capacity, length},
-                           threads);
+          [](const Attention& attention, Address hidden, Address rope,
+             const std::vector<std::tuple<Address, Address, size_t, size_t>>& given, int threads) {
+            std::vector<Attention::Cache> caches;
+            for (const auto& [keys, values, capacity, length] : given)
+              caches.push_back({at<float>(keys), at<float>(values), capacity, length});
+            attention.step(at<float>(hidden), at<float>(rope), caches, threads);
           },
           FreeGil());
   nb::class_<Mixture>(m, "Mixture")
       .def(nb::init<Residual, Matrix, Matrix, Matrix, size_t, size_t, size_t, bool>())
       .def(
-          "step", [](const Mixture& mixture, Address hidden, int threads) { mixture.step(at<float>(hidden), threads); },
+          "step",
+          [](const Mixture& mixture, Address hidden, size_t tokens, int threads) {
+            mixture.step(at<float>(hidden), tokens, threads);
+          },
           FreeGil());
 }
 

@@ -4,6 +4,9 @@ import contextlib
 
 import torch
 
+from spola.kernels.grouped.linear import project
+from spola.kernels.grouped.projection import Projection
+
 TOLERANCES = {torch.float32: 3e-6, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 
@@ -62,3 +65,7 @@ def saved_bytes(function, leaving_out=()):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         function()
     return sum(map(len, storages - {tensor.untyped_storage() for tensor in leaving_out}))
+
+
+def grouped_linear(rows, counts, weight, bias=None):
+    return project(rows, counts, Projection(weight, bias))

@@ -5,10 +5,10 @@ import torch
 
 from spola import _core
 from spola.kernels import native
-from spola.kernels.grouped.linear import form_for, grouped_linear, project, project_reference
+from spola.kernels.grouped.linear import form_for, project, project_reference
 from spola.kernels.grouped.native import Packed, streamed_products
 from spola.kernels.grouped.projection import Projection
-from tests.kernels.comparing import assert_same_function, threads
+from tests.kernels.comparing import assert_same_function, grouped_linear, threads
 
 TYPES = torch.float32, torch.bfloat16, torch.float16
 

@@ -139,31 +139,46 @@ bool layers_give_what_ones_must(const Unit& unit) {
 }
 
 // The tests in Python compare its values with transformers'. Here every buffer has exactly its size.
-bool decoding_stays_finite() {
+// Returns the last hidden state of the first sequence; each further one starts with one more position filled.
+std::vector<float> decode(size_t sequences) {
   constexpr size_t kHidden = 20, kHead = 6, kInner = 5, kExperts = 4, kPositions = 70;
   const auto weights = numbers<BFloat16>(2 * 2 * kInner * kHidden + 4 * kHead * kHidden);
   const auto matrix = [&](size_t outputs, size_t inputs) {
     return Matrix{weights.data(), Type::bfloat16, outputs, inputs, nullptr};
   };
-  const std::vector<float> norm(kHidden, 0.1f), turn(2 * kHead, 0.7f);
-  std::vector<float> hidden = numbers<float>(kHidden), keys(2 * kPositions * kHead), values = keys;
+  const std::vector<float> norm(kHidden, 0.1f), rope(sequences * 2 * kHead, 0.7f);
+  std::vector<float> hidden = numbers<float>(sequences * kHidden);
+  std::vector<std::vector<float>> keys, values;
+  std::vector<Attention::Cache> caches;
+  for (size_t ahead = 0; ahead < sequences; ++ahead) {
+    const size_t capacity = kPositions + ahead;
+    keys.emplace_back(2 * capacity * kHead), values.emplace_back(2 * capacity * kHead);
+    caches.push_back({keys.back().data(), values.back().data(), capacity, ahead});
+  }
   const Residual residual{norm.data(), 1e-6f, 0.5f, true};
   const Matrix shared = matrix(2 * kHead, kHidden);
   const Attention attention{
       residual, matrix(4 * kHead, kHidden), shared, shared, matrix(kHidden, 4 * kHead), nullptr, nullptr, kHead, 0.3f};
   const Mixture mixture{
       residual, matrix(kExperts, kHidden), matrix(2 * kInner, kHidden), matrix(kHidden, kInner), 1, 2, 2, true};
-  for (size_t length = 0; length < kPositions; ++length) {
-    attention.step(hidden.data(), turn.data(), {keys.data(), values.data(), kPositions, length}, 2);
-    mixture.step(hidden.data(), 2);
+  for (size_t step = 0; step < kPositions; ++step) {
+    attention.step(hidden.data(), rope.data(), caches, 2);
+    mixture.step(hidden.data(), sequences, 2);
+    for (auto& cache : caches) ++cache.length;
   }
-  return std::isfinite(std::reduce(hidden.begin(), hidden.end()));
+  hidden.resize(kHidden);
+  return hidden;
+}
+
+bool decoding_ignores_other_sequences() {
+  const auto alone = decode(1);
+  return std::isfinite(std::reduce(alone.begin(), alone.end())) && alone == decode(7);
 }
 
 }  // namespace
 
 int main() {
-  bool right = decoding_stays_finite() && rounding_is_close();
+  bool right = decoding_ignores_other_sequences() && rounding_is_close();
   for (const int lanes : {4, 8, 16}) {
     for (const size_t inputs : {1, 37, 1100}) {
       right &= products_are_exact<float>(Type::float32, 13, inputs, lanes);

@@ -50,10 +50,10 @@ def are_spans(first_keys: Tensor) -> bool:
     )
 
 
-def span_mask(first_keys: Tensor) -> Tensor:
-    """bool [B, 1, L, L]: the keys that each query sees."""
-    places = torch.arange(first_keys.shape[1])
-    return ((places >= first_keys[..., None]) & (places <= places[:, None]))[:, None]
+def span_mask(first_keys: Tensor, keys: int | None = None) -> Tensor:
+    """bool [B, 1, L, keys]: those that each query sees. The L queries are the last of their tokens, by default all."""
+    places = torch.arange(keys or first_keys.shape[1], device=first_keys.device)
+    return ((places >= first_keys[..., None]) & (places <= places[-first_keys.shape[1] :, None]))[:, None]
 
 
 def span_attention_reference(

@@ -5,7 +5,9 @@ if it has no `memory_problem`, and a call that outlasts its caller's frame keeps
 """
 
 import ctypes
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -125,6 +127,21 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def span(tensor: torch.Tensor) -> Span:
     return tensor.data_ptr(), tensor.nbytes
+
+
+def spans(address: int, sizes: Sequence[int]) -> list[Span]:
+    """One after another."""
+    return list(zip(itertools.accumulate(sizes, initial=address), sizes, strict=False))
+
+
+def row_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[1:]) * tensor.itemsize
+
+
+def row_spans(tensor: Tensor, counts: Sequence[int]) -> list[Span]:
+    """A dense tensor's bytes, cut after each count of rows."""
+    width = row_bytes(tensor)
+    return spans(tensor.data_ptr(), [count * width for count in counts])
 
 
 def bytes_at(where: Span) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A layer's experts as one operation on CPUs: both projections, the activation, biases, LoRA and the routing weights.
+"""A layer's experts as one operation: both projections, the activation, biases, LoRA and the routing weights.
 
 A row is weighted at the narrow inner activation, and its weight's gradient is taken there too. So backward needs
 neither the activation nor the results, only the first projection and the rows.
@@ -12,12 +12,9 @@ import torch
 from torch import Tensor
 
 from spola.kernels.experts.activation import Activation
-from spola.kernels.grouped import Form
-from spola.kernels.grouped.linear import form_for, project_reference
+from spola.kernels.grouped import Counts, Form
+from spola.kernels.grouped.linear import counts_for, form_for, project_reference
 from spola.kernels.grouped.projection import Projection
-from spola.kernels.native import address, stack
-from spola.memory import pool
-from spola.memory.tensors import dense
 from spola.tracing import traced
 
 
@@ -35,7 +32,7 @@ class Source(NamedTuple):
 
 
 def run_experts(
-    rows: Tensor, counts: Sequence[int], weights: Tensor, experts: Experts, source: Source | None = None
+    rows: Tensor, counts: Counts, weights: Tensor, experts: Experts, source: Source | None = None
 ) -> Tensor:
     """[R, H] from `rows` [R, H], of which the i-th expert takes `counts[i]`, each times its one of `weights` [R]."""
     up, activation, down = experts
@@ -45,9 +42,10 @@ def run_experts(
             f"Experts of {list(up.weight.shape)} and {list(down.weight.shape)} do not fit each other, or the weights "
             f"{list(weights.shape)} do not fit the rows {list(rows.shape)}."
         )
-    call = _Call(form_for(rows.dtype, rows, up.weight, counts), counts, activation.native(), up.scales, down.scales)
+    counts = counts_for(counts, up.weight, down.weight)
+    call = _Call(form_for(rows.dtype, rows, up.weight, counts), counts, activation, up.scales, down.scales)
     if not torch.is_grad_enabled():
-        return call.forward(rows, dense(weights.float()), up, down)[0]
+        return call.forward(rows, weights.float(), up, down)[0]
     call.rows_of, kept = (None, rows) if source is None else (source.rows_of, source.tokens)
     result: Tensor = _Fused.apply(
         call, kept.detach(), rows, weights.float().contiguous(), *up.tensors(), *down.tensors()
@@ -63,8 +61,8 @@ def run_experts_reference(rows: Tensor, counts: Sequence[int], weights: Tensor, 
 @dataclass
 class _Call:
     form: Form
-    counts: Sequence[int]
-    activation: Any
+    counts: Counts
+    activation: Activation
     up_scales: list[float]
     down_scales: list[float]
     rows_of: Callable[[Tensor], Tensor] | None = None
@@ -72,8 +70,7 @@ class _Call:
     def forward(self, rows: Tensor, weights: Tensor, up: Projection, down: Projection) -> tuple[Tensor, list[Tensor]]:
         """The results, and what backward needs of the way there."""
         projected, up_narrow = up.forward(self.form, rows, self.counts)
-        inner = pool.empty((len(rows), down.weight.shape[1]), rows.dtype)
-        self.activation.forward(stack(inner), stack(projected), address(weights), torch.get_num_threads())
+        inner = self.activation.forward(projected, weights)
         results, down_narrow = down.forward(self.form, inner, self.counts, weights)
         return results, [projected, *up_narrow, *down_narrow]
 
@@ -85,7 +82,7 @@ class _Fused(torch.autograd.Function):
         up, down = Projection.of(given, call.up_scales), Projection.of(given, call.down_scales)
         ctx.call, needed, split = call, ctx.needs_input_grad[4:], len(up.tensors())
         ctx.up_needed, ctx.down_needed = needed[:split], needed[split:]
-        results, saved = call.forward(rows, dense(weights), up, down)
+        results, saved = call.forward(rows, weights, up, down)
         if not Projection.needs_rows(ctx.up_needed):
             kept = None
         elif kept is not None and call.rows_of is not None:
@@ -107,12 +104,7 @@ class _Fused(torch.autograd.Function):
 
         grad_narrow = down.narrow_gradients(form, grad, counts)
         inner = down.rows_gradient(form, grad, grad_narrow, counts, form.dtype)
-        grad_projected, grad_weights = pool.empty(projected.shape, form.dtype), pool.empty(weights.shape, torch.float32)
-        projected, weights = dense(projected), dense(weights)
-        call.activation.backward(
-            *(stack(grad_projected), address(grad_weights), stack(inner), stack(projected), address(weights)),
-            torch.get_num_threads(),
-        )
+        inner, grad_projected, grad_weights = call.activation.backward(inner, projected, weights)
         if down.bias is not None:
             grad_weights += form.products([(grad, down.bias[..., None])], counts, dtype=torch.float32)[:, 0]
         of_down = down.gradients(form, [inner, *down_narrow], [grad, *grad_narrow], counts, ctx.down_needed, weights)

@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from spola import _core
+from spola.kernels.native import address, stack
+from spola.memory import pool
+from spola.memory.tensors import dense
 
 _FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "swish": lambda x, slope: x * torch.sigmoid(slope * x),
+    "swish": lambda x, slope: functional.silu(x) if slope == 1 else x * torch.sigmoid(slope * x),
     "gelu": lambda x, _: functional.gelu(x),
     "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
     "relu": lambda x, _: x.relu(),
@@ -36,9 +39,36 @@ class Activation:
         if self.gate == "none":
             return function(projected, self.slope)
         gate, up = projected.chunk(2, -1) if self.gate == "first_half" else (projected[:, ::2], projected[:, 1::2])
-        return function(gate.clamp(max=self.limit), self.slope) * (up.clamp(-self.limit, self.limit) + self.offset)
+        if self.limit < math.inf:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return function(gate, self.slope) * (up + self.offset if self.offset else up)
 
-    def native(self) -> _core.Activation:
+    def forward(self, projected: Tensor, weights: Tensor) -> Tensor:
+        """[R, inner], each row times its one of `weights`, which are float32 [R]."""
+        if not projected.is_cpu:
+            return (self.reference(projected) * weights[:, None].to(projected.dtype)).to(projected.dtype)
+        inner = pool.empty((len(projected), projected.shape[1] // (1 if self.gate == "none" else 2)), projected.dtype)
+        weights = dense(weights)
+        self._native.forward(stack(inner), stack(projected), address(weights), torch.get_num_threads())
+        return inner
+
+    def backward(self, grad: Tensor, projected: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `forward` gave, which may take the place of its `grad`, and the gradients of its two arguments."""
+        if not projected.is_cpu:
+            with torch.enable_grad():
+                inner = self.forward(*(inputs := [one.detach().requires_grad_() for one in (projected, weights)]))
+            grad_projected, grad_weights = torch.autograd.grad(inner, inputs, grad)
+            return inner.detach(), grad_projected, grad_weights
+        grad_projected, grad_weights = pool.empty(projected.shape, grad.dtype), pool.empty(weights.shape, torch.float32)
+        projected, weights = dense(projected), dense(weights)
+        self._native.backward(
+            *(stack(grad_projected), address(grad_weights), stack(grad), stack(projected), address(weights)),
+            torch.get_num_threads(),
+        )
+        return grad, grad_projected, grad_weights
+
+    @property
+    def _native(self) -> _core.Activation:
         return _core.Activation(
             _core.Function[self.function], _core.Gate[self.gate], self.slope, self.limit, self.offset
         )

@@ -58,5 +58,7 @@ class Library:
     def _pieces(self, matrices: Tensor) -> Iterator[slice]:
         _, rows, columns = matrices.shape
         is_ready = matrices.dtype == self.arithmetic and not isinstance(matrices, Quantised)
-        each = max(64, columns if is_ready else _CAST_ELEMENTS // max(1, rows) // 64 * 64)
+        each = max(
+            64, columns if is_ready else _CAST_ELEMENTS * (1 if matrices.is_cpu else 16) // max(1, rows) // 64 * 64
+        )
         return (slice(first, first + each) for first in range(0, columns, each))

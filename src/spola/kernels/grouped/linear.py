@@ -20,7 +20,7 @@ _FEW_ROWS = 8  # For each expert that has any.
 def form_for(dtype: torch.dtype, rows: Tensor, weight: Tensor, counts: Counts) -> Form:
     """With gradients enabled it does not depend on the counts, so a row's result does not depend on the others."""
     if isinstance(counts, Tensor):
-        form: Form = import_module("spola.kernels.grouped.triton").Triton(dtype)
+        form: Form = import_module("spola.kernels.grouped.triton").OnDevice(dtype)
         return form
     if is_native(rows, weight):
         if not torch.is_grad_enabled() and len(rows) <= _FEW_ROWS * (len(counts) - counts.count(0)):
@@ -30,23 +30,24 @@ def form_for(dtype: torch.dtype, rows: Tensor, weight: Tensor, counts: Counts) -
     return Library(dtype, dtype if not rows.is_cpu or has_instructions(dtype) else torch.float32)
 
 
+def counts_for(counts: Counts, *weights: Tensor) -> Counts:
+    """The kernels for GPUs read no codes, so there a quantised expert is widened at a time, by counts on the host."""
+    is_quantised = any(isinstance(weight, Quantised) for weight in weights)
+    return counts.tolist() if isinstance(counts, Tensor) and is_quantised else counts
+
+
 def project(rows: Tensor, counts: Counts, projection: Projection, dtype: torch.dtype | None = None) -> Tensor:
     """[R, out]: the first `counts[0]` of `rows` [R, in] through the first expert's map, and so on.
 
     The result has the rows' type, or `dtype`, and the parameters may have any. An expert without rows gets a gradient
     of zeros, and there may be no expert.
     """
-    if isinstance(counts, Tensor) and isinstance(projection.weight, Quantised):
-        counts = counts.tolist()  # The Triton kernel reads no codes, so one expert is widened at a time.
+    counts = counts_for(counts, projection.weight)
     form = form_for(dtype or rows.dtype, rows, projection.weight, counts)
     if not torch.is_grad_enabled():
         return projection.forward(form, rows, counts)[0]
     result: Tensor = _Projected.apply(form, counts, projection.scales, rows, *projection.tensors())
     return result
-
-
-def grouped_linear(rows: Tensor, counts: Counts, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return project(rows, counts, Projection(weight, bias))
 
 
 def project_reference(rows: Tensor, counts: Sequence[int], projection: Projection) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spola.kernels.grouped import Counts, Form
+from spola.kernels.grouped.accumulation import gradient_so_far
 from spola.memory import pool
 
 Factors = tuple[Tensor, Tensor, float]
@@ -64,7 +65,7 @@ class Projection(NamedTuple):
         shares: Tensor | None = None,
     ) -> list[Tensor | None]:
         """Of those of `tensors()` that are `needed`. `inputs` are the rows and the narrow rows, and `grads` are those
-        of the result and of the narrow rows."""
+        of the result and of the narrow rows. The weight's is None if it has been added to `gradient_so_far`."""
         (rows, *narrow), (grad, *grad_narrow) = inputs, grads
         if shares is None and needed[1]:
             shares = grad.new_ones(len(grad))
@@ -81,8 +82,10 @@ class Projection(NamedTuple):
             assert tensor is not None
             assert lefts is not None
             assert rights is not None
-            results.append(out := empty_gradient(tensor))
-            form.outer_products(out if out.ndim == 3 else out[:, None], lefts, rights, counts)
+            total = gradient_so_far(tensor) if tensor is self.weight else None
+            out = empty_gradient(tensor) if total is None else total
+            form.outer_products(out if out.ndim == 3 else out[:, None], lefts, rights, counts, adds=out is total)
+            results.append(None if out is total else out)
         return results
 
     @staticmethod

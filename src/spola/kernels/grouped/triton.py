@@ -1,6 +1,7 @@
 """All experts' matrix products in one launch. The counts stay on the GPU, and each program looks up its own expert.
 
-torch's `grouped_mm` does that only for aligned bfloat16 on the newest cards, and otherwise reads the counts back.
+torch's `grouped_mm` does that only for aligned bfloat16 on the newest cards, and otherwise reads the counts back. So it
+is taken there, and these kernels elsewhere.
 """
 
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from spola.kernels.grouped import Term
 from spola.kernels.triton_launch import cover, launch, power_of_two, widen
+
+_MOST_GROUPS = 1023  # Of torch's kernel.
 
 
 @triton.jit(do_not_specialize=["experts"])
@@ -140,23 +144,49 @@ def outer_products(lefts: Tensor, rights: Tensor, counts: Tensor, out: Tensor | 
     return out
 
 
+def _suits_torch(rows: Tensor, other: Tensor) -> bool:
+    """Its kernel is for Hopper and Blackwell, and reads matrices whose rows or columns begin every 16 bytes."""
+
+    def is_aligned(tensor: Tensor) -> bool:
+        *others, last = sorted(tensor.stride(), reverse=True)
+        is_dense = tensor.is_contiguous() or tensor.mT.is_contiguous()
+        return is_dense and last == 1 and not any(size % 8 for size in (*others, tensor.storage_offset()))
+
+    if not rows.is_cuda or {rows.dtype, other.dtype} != {torch.bfloat16} or not (rows.numel() and other.numel()):
+        return False
+    has_kernel = torch.version.hip is None and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    return has_kernel and is_aligned(rows) and is_aligned(other) and not (rows.shape[1] % 8 or other.shape[-1] % 8)
+
+
 @dataclass
-class Triton:
+class OnDevice:
     dtype: torch.dtype
 
     def products(
         self, terms: Sequence[Term], counts: Any, bias: Tensor | None = None, *, scale: float = 1, dtype: Any = None
     ) -> Tensor:
-        (rows, weight), *others = terms
-        result = products(rows.to(self.dtype), counts, weight, bias)
+        first, *others = terms
+        result = self._product(*first, counts, bias)
         for rows, weight in others:
-            result += products(rows.to(self.dtype), counts, weight)
+            result += self._product(rows, weight, counts, None)
         return (result if scale == 1 else result.mul_(scale)).to(dtype or self.dtype)
 
     def outer_products(self, out: Tensor, lefts: Tensor, rights: Tensor, counts: Any, *, adds: bool = False) -> None:
         if out.stride(2) != 1:
             out, lefts, rights = out.mT, rights, lefts
-        if adds or not out.is_contiguous():
-            (out.add_ if adds else out.copy_)(outer_products(lefts.to(self.dtype), rights.to(self.dtype), counts))
+        lefts, rights = lefts.to(self.dtype).contiguous(), rights.to(self.dtype).contiguous()
+        if len(counts) <= _MOST_GROUPS and _suits_torch(lefts, rights):
+            result = functional.grouped_mm(lefts.T, rights, offs=counts.cumsum(0, dtype=torch.int32))
+            result.masked_fill_(counts[:, None, None] == 0, 0)  # torch does not say what an empty group gives.
+        elif out.is_contiguous() and not adds:
+            outer_products(lefts, rights, counts, out)
+            return
         else:
-            outer_products(lefts.to(self.dtype), rights.to(self.dtype), counts, out)
+            result = outer_products(lefts, rights, counts)
+        (out.add_ if adds else out.copy_)(result)
+
+    def _product(self, rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None) -> Tensor:
+        rows, weight = rows.to(self.dtype), weight.to(self.dtype) if self.dtype.itemsize == 2 else weight
+        if bias is None and len(counts) <= _MOST_GROUPS and _suits_torch(rows, weight):
+            return functional.grouped_mm(rows, weight, offs=counts.cumsum(0, dtype=torch.int32))
+        return products(rows, counts, weight, bias)

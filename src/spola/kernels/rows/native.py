@@ -26,9 +26,10 @@ def sort_keys(keys: Tensor, bins: int, size: int, align: int = 1, room: int = 0)
     return Sorted(places, sources, counts)
 
 
-def gather_rows(source: Tensor, index: Tensor) -> Tensor:
+def gather_rows(source: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     source, index, width = dense(source), dense(index), source.shape[1]
-    out = pool.empty((len(index), width), source.dtype)
+    out = pool.empty((len(index), width), source.dtype) if out is None else out
+    assert out.nbytes == len(index) * width * source.itemsize
     _core.gather_rows(out.data_ptr(), source.data_ptr(), index.data_ptr(), len(index), width * source.itemsize)
     return out
 
