@@ -20,6 +20,7 @@ OURS_AS_TEXT = {
     "_lora_A",
     "_ALLOC_FAILED",
     "_spola_distributed",
+    "_spola_pipeline",
 }
 
 

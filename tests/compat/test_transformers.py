@@ -1,17 +1,23 @@
 """What Spola assumes of the private names of transformers and fsspec."""
 
+import contextlib
 import json
 import math
+import re
 import threading
 
 import fsspec
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora.layer import ParamWrapper
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, MixtralConfig
+from transformers import AutoConfig, AutoModelForCausalLM, MixtralConfig, Trainer, TrainingArguments
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from spola.compat import filesystems, transformers_loader, transformers_models
+from spola.compat.peft_layers import around_parameter_adapters
+from spola.compat.transformers_trainer import TrainerSteps, set_up_devices_again
 from tests.parallel.models import tiny_config
 
 
@@ -102,3 +108,45 @@ def test_a_url_is_spelt_as_its_file_system_lists_it():
     fs = fsspec.filesystem("memory")
     fs.touch("memory://spelling/file")
     assert fs.ls("spelling", detail=False) == [filesystems.path_on(fs, "memory://spelling/file")]
+
+
+def test_an_experts_module_says_how_it_runs():
+    model = AutoModelForCausalLM.from_config(tiny_config("mixtral"), experts_implementation="eager")
+    experts = model.model.layers[0].mlp.experts
+    assert transformers_models.experts_implementation_of(experts) == "eager"
+    assert not transformers_models.has_remote_experts(experts)
+    assert "_is_expert_parallel" in vars(experts)
+
+
+def test_a_parameters_adapter_takes_effect_in_one_method():
+    class Wrapper(ParamWrapper):
+        pass
+
+    model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
+    ids, adapter = (
+        torch.arange(5)[None],
+        LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False),
+    )
+    before, model = model(ids).logits, get_peft_model(model, adapter)
+    assert not torch.equal(model(ids).logits, before)
+    around_parameter_adapters(Wrapper, lambda own, wrapper: contextlib.nullcontext())
+    for wrapper in (module for module in model.modules() if isinstance(module, ParamWrapper)):
+        wrapper.__class__ = Wrapper
+    assert torch.equal(model(ids).logits, before)
+
+
+def test_the_trainer_has_every_step_that_the_mixin_takes_over(tmp_path):
+    steps = [name for name in vars(TrainerSteps) if re.match("_[a-z]", name) and name not in ("_trainer", "_abc_impl")]
+    assert len(steps) > 10
+    assert [name for name in [*steps, "_save"] if not hasattr(Trainer, name)] == []
+    arguments = TrainingArguments(tmp_path)
+    arguments.use_cpu = True
+    set_up_devices_again(arguments)
+    assert arguments.n_gpu == 0
+
+
+def test_a_config_says_which_attention_and_which_experts_run():
+    models = [AutoModelForCausalLM.from_config(tiny_config(), attn_implementation=kind) for kind in ("eager", "sdpa")]
+    assert list(map(transformers_models.is_eager, models)) == [True, False]
+    transformers_models.choose_experts(models[0].config, "batched_mm")
+    assert models[0].get_experts_implementation() == {"": "batched_mm"}

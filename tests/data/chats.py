@@ -30,9 +30,9 @@ def write_records(path, records):
     return path
 
 
-REAL_TEMPLATES = {
-    path.stem: path for path in sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
-}
+_TRL = find_spec("trl")  # The GPU's tests do without it.
+_TEMPLATE_FILES = sorted(Path(_TRL.origin).with_name("chat_templates").glob("*.jinja")) if _TRL else []
+REAL_TEMPLATES = {path.stem: path for path in _TEMPLATE_FILES}
 _MARK = re.compile(
     r"<\|[\w:.-]+\|?>|<\w+\|>|<\uff5c[^<>\s\uff5c]+\uff5c>|\[/?[A-Z_]{3,}\]|\[gMASK\]|<(?:start|end)_of_\w+>"
     r"|<sop>|</?assistant>"

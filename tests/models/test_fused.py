@@ -1,6 +1,7 @@
 """Spola's kernels in a model, against the model's own modules."""
 
 import contextlib
+import copy
 import importlib.util
 from collections import Counter
 from pathlib import Path
@@ -19,6 +20,7 @@ from spola.kernels.attention import span_mask
 from spola.memory import pool
 from spola.models.expert_layer import ExpertLayer, expert_layers
 from spola.models.fused.attention import SpanMask
+from spola.models.fused.embedding import fuse_embeddings
 from spola.models.fused.norm import fuse_norms
 from spola.models.moe import Experts
 from spola.train.step import objective
@@ -303,3 +305,15 @@ def test_tokens_may_change_in_place_after_their_experts_have_run():
         y = layer(x, torch.tensor([[0, 1]] * 5), torch.ones(5, 2))
         gradients += torch.autograd.grad((x.add_(y) if in_place else x + y).sum(), layer.module.gate_up_proj)
     assert torch.equal(*gradients)
+
+
+def test_an_embedding_adds_later_micro_batches_to_a_dense_gradient_by_rows():
+    plain = torch.nn.Embedding(9, 4, padding_idx=2)
+    fuse_embeddings(fused := copy.deepcopy(plain))
+    layouts = []
+    fused.weight.register_hook(lambda gradient: layouts.append(gradient.layout))
+    for ids in torch.tensor([[[1, 2, 1]], [[2, 1, 8]], [[8, 8, 0]]]):
+        for embedding in (plain, fused):
+            embedding(ids).square().sum().backward()
+    torch.testing.assert_close(fused.weight.grad, plain.weight.grad)
+    assert layouts == [torch.strided, torch.sparse_coo, torch.sparse_coo]

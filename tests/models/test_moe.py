@@ -69,7 +69,7 @@ def test_spread_layer_equals_one_process(same_tokens):
     spread(Given(layer))  # The last rank gets no experts, and no tokens.
     mine = slice(None) if same_tokens else slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
     if same_tokens:
-        layer.experts.forward.tensor_group = dist.group.WORLD
+        layer.experts.expert_layer.tensor_group = dist.group.WORLD
     y = checkpoint(layer, x[mine], use_reentrant=False)
     torch.testing.assert_close(y, expected[mine])
     for ours, theirs in zip(gradients(layer, x, y), gradients(whole, x, expected), strict=True):

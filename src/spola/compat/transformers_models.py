@@ -17,6 +17,14 @@ def apply_post_expert_norm(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
     return normed
 
 
+def experts_implementation_of(experts: Any) -> str | None:
+    return getattr(getattr(experts, "config", None), "_experts_implementation", None)
+
+
+def has_remote_experts(experts: Any) -> bool:
+    return bool(getattr(experts, "_is_expert_parallel", False))
+
+
 def block_class_names(module: Any) -> Sequence[str]:
     return getattr(module, "_no_split_modules", None) or ()
 
@@ -58,3 +66,13 @@ def compile_chat_template(source: str) -> Any:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     return _compile_jinja_template(source)
+
+
+def is_eager(model: Any) -> bool:
+    """Whether its attention forms the scores of all queries and keys."""
+    return bool(model.config.get_text_config()._attn_implementation == "eager")
+
+
+def choose_experts(config: Any, implementation: str) -> None:
+    """For experts outside a model, which would do it by `set_experts_implementation`."""
+    config._experts_implementation = implementation

@@ -55,9 +55,9 @@ class Batch:
         self.labels[samples] = other.labels
         self.positions[samples] = other.positions
 
-    def trimmed(self) -> "Batch":
-        """Without the padding that all samples have, down to two tokens."""
-        width = max(2, int(self.positions.ge(0).any(0).sum()))
+    def trimmed(self, multiple: int = 1) -> "Batch":
+        """Without the padding that all samples have, down to two tokens, and to the next `multiple` if that fits."""
+        width = -(-max(2, int(self.positions.ge(0).any(0).sum())) // multiple) * multiple
         return Batch(self.tokens[:, :width], self.labels[:, :width], self.positions[:, :width])
 
     def to(self, device: torch.device) -> "Batch":

@@ -4,8 +4,9 @@ A module holds experts if it follows transformers' convention: weights with one 
 `forward(hidden_states, top_k_index, top_k_weights)`. Only this file knows that convention.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import torch
@@ -18,13 +19,13 @@ from spola.compat.dtensor import as_part_of, local
 from spola.compat.transformers_models import apply_gate, apply_post_expert_norm
 from spola.exchange import Exchange
 from spola.exchange.routed import dispatch_again
+from spola.group.team import Team
 from spola.kernels.experts import Experts, Source, run_experts
 from spola.kernels.experts.activation import Activation, recognise
 from spola.kernels.grouped import Counts, as_counts
 from spola.kernels.grouped.linear import project
 from spola.kernels.grouped.projection import Factors, Projection
-from spola.kernels.native import autocast_type, is_native
-from spola.models.routing_replay import RoutingReplay
+from spola.kernels.native import NATIVE_TYPES, autocast_type, is_native
 from spola.models.token_split import gather_tokens, own_tokens
 from spola.tracing import traced
 
@@ -54,12 +55,13 @@ class ExpertLayer:
         """Ranks that hold the same tokens. Each sends only a share of them, so every token is computed once."""
         self.on_routing: Callable[[Tensor, Tensor], Tensor] | None = None
         """Sees each call's expert ids and weights [T, K], and gives the ids to send: -1 sends a token nowhere."""
-        self.replay: RoutingReplay | None = None
 
     def connect(self, exchange: Exchange, mesh: DeviceMesh | None, tensor_group: dist.ProcessGroup | None) -> None:
         """From here on, all ranks of the exchange must run the layer's forward and backward equally often."""
         self.exchange, self.mesh, self.tensor_group = exchange, mesh, tensor_group
-        self.module.expert_layer = self.module.forward = self
+        self.module.expert_layer = self
+        if not hasattr(self.module, "calls_its_layer"):
+            self.module.forward = self
 
     @property
     def held(self) -> list[int]:
@@ -81,17 +83,22 @@ class ExpertLayer:
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Shapes depend on every rank's routing.
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         """`hidden_states` and the result are [T, H]; the others are [T, K]."""
-        if self.replay is not None:
-            self.replay.stop()
         ids = top_k_index if self.on_routing is None else self.on_routing(top_k_index, top_k_weights)
-        if (exchange := self.exchange) is None:
+        if self.exchange is None:
             return type(self.module).forward(self.module, hidden_states, top_k_index, top_k_weights)
+        return self.compute(hidden_states, ids, top_k_weights)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def compute(self, hidden_states: Tensor, ids: Tensor, top_k_weights: Tensor) -> Any:
+        """The same by Spola's kernels, also with no exchange. An id of -1 is an empty slot."""
+        exchange = self.exchange or _own_exchange(self.num_experts, os.getpid())
         x = hidden_states.to(autocast_type(hidden_states))
         x, ids, weights = own_tokens(self.tensor_group, x, ids, top_k_weights)
         if self._fuses(x):
             routed = exchange.dispatch(x, ids, weights)
             # Within a host, sending the tokens once more costs less than keeping a row for each of their experts.
-            source = Source(x, dispatch_again(routed)) if exchange.transport == "shared" else None
+            is_near = exchange.transport == "shared" or exchange.team.size == 1
+            source = Source(x, dispatch_again(routed)) if is_near else None
             assert routed.weights is not None
             combined = exchange.combine(self.run(routed.rows, as_counts(routed.counts), routed.weights, source), routed)
         else:
@@ -103,7 +110,7 @@ class ExpertLayer:
     def run(self, rows: Tensor, counts: Counts, weights: Tensor | None = None, source: Source | None = None) -> Tensor:
         """[R, H] to [R, H], times the `weights` [R]. The i-th of the `held` experts takes `counts[i]` rows."""
         rows, (up, down) = rows.to(autocast_type(rows)), map(self.projection, self.projections)
-        if weights is not None and self._fuses(rows) and self.activation and not isinstance(counts, Tensor):
+        if weights is not None and self._fuses(rows) and self.activation:
             return run_experts(rows, counts, weights, Experts(up, self.activation, down), source)
         results = project(self._activate(project(rows, counts, up)).to(rows.dtype), counts, down)
         if self.module.has_post_expert_norm:
@@ -129,8 +136,19 @@ class ExpertLayer:
             for part, mode in zip(parts, modes, strict=True):
                 part.training = mode
 
+    def by_matrix(self, projection: str, weight: Tensor) -> list[Tensor]:
+        """Views of a tensor with the shape of a weight: two where that has the gate and the up projection in one."""
+        if projection != "gate_up_proj":
+            return [weight]
+        dim = -1 if self.is_transposed else -2
+        if getattr(self.module, "is_concatenated", True):
+            return list(weight.chunk(2, dim))
+        return list(weight.unflatten(dim, (-1, 2)).unbind(dim))
+
     def _fuses(self, rows: Tensor) -> bool:
-        return is_native(rows, self.module.down_proj) and self.activation is not None
+        # Without gradients a GPU gains nothing by it, and would pay for the weights' own all-to-all.
+        trains_on_gpu = rows.is_cuda and torch.is_grad_enabled() and rows.dtype in NATIVE_TYPES
+        return (trains_on_gpu or is_native(rows, self.module.down_proj)) and self.activation is not None
 
     def _activate(self, projected: Tensor) -> Tensor:
         inner: Tensor = apply_gate(self.module, projected) if self.module.has_gate else self.module.act_fn(projected)
@@ -144,6 +162,20 @@ class ExpertLayer:
             own for adapter in self.adapters if adapter.projection == name for own in adapter.factors(self.held)
         ]
         return Projection(weight if self.is_transposed else weight.mT, bias, adapters)
+
+
+@cache
+def _own_exchange(num_experts: int, _process: int) -> Exchange:
+    """Sorts rows by expert within one process. No model holds it, as it cannot be pickled, and no fork shares it."""
+    return Exchange(num_experts, Team())
+
+
+def kept_layer(module: Any) -> ExpertLayer:
+    """The layer of a module that holds experts. It stays with the module, so its trial is made once."""
+    if "expert_layer" not in vars(module) or module.expert_layer.module is not module:  # As in a shallow copy.
+        module.expert_layer = ExpertLayer(module)
+    layer: ExpertLayer = module.expert_layer
+    return layer
 
 
 def expert_layer(module: nn.Module) -> ExpertLayer | None:

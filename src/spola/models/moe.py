@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spola.compat.autograd import in_backward, in_reentrant_checkpoint
-from spola.kernels.experts.activation import Activation
-from spola.kernels.grouped import as_counts
-from spola.models.expert_layer import ExpertLayer
-from spola.models.routing_replay import RoutingMemory, may_be_replayed
+from spola.models.absent import IN_EVERY_STAGE, Absent
+from spola.models.experts import Experts, require_sizes
+from spola.models.routing.memory import RoutingMemory, may_be_replayed
 
 
 class MoE(nn.Module):
@@ -33,11 +32,8 @@ class MoE(nn.Module):
         self, hidden: int, expert_hidden: int, num_experts: int, top_k: int, *, shared_experts: int = 0
     ) -> None:
         super().__init__()
-        sizes = {"hidden": hidden, "expert_hidden": expert_hidden, "num_experts": num_experts, "top_k": top_k}
-        for name, size in (sizes | {"shared_experts": shared_experts}).items():
-            least = 1 if name in sizes else 0
-            if not isinstance(size, int) or size < least:
-                raise ValueError(f"{name} is {size!r}, but it must be an integer of at least {least}.")
+        require_sizes(1, hidden=hidden, expert_hidden=expert_hidden, num_experts=num_experts, top_k=top_k)
+        require_sizes(0, shared_experts=shared_experts)
         if top_k > num_experts:
             raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts to choose from.")
         self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k
@@ -68,8 +64,15 @@ class MoE(nn.Module):
 
         It is `num_experts` times the sum over experts of (share of the slots) x (mean probability), and so 1 under even
         routing. Each sequence, along the input's last axis but one, counts alone and the result is their mean, so it
-        does not depend on how a batch is cut.
+        does not depend on how a batch is cut. In a pipeline, take it in `forward_backward`'s `auxiliary`.
         """
+        if isinstance(self.router.weight, Absent):
+            if not IN_EVERY_STAGE.get():
+                raise ValueError(
+                    "Another pipeline stage has this layer's balance_loss. Take it in fleet.forward_backward's "
+                    "`auxiliary`, which every stage calls."
+                )
+            return self.router.weight.new_zeros(())
         if self._last is None:
             raise ValueError("balance_loss belongs to the layer's last forward, but there has been none.")
         probabilities, ids, cut_off = self._last
@@ -107,41 +110,6 @@ class MoE(nn.Module):
         return f"top_k={self.top_k}"
 
 
-class Experts(nn.Module):
-    """The routed experts. They follow transformers' convention, so one mechanism spreads both kinds."""
-
-    has_gate = True
-    has_bias = has_post_expert_norm = is_transposed = False
-
-    def __init__(self, hidden: int, expert_hidden: int, num_experts: int) -> None:
-        super().__init__()
-        self.gate_up_proj = nn.Parameter(torch.empty(num_experts, 2 * expert_hidden, hidden))
-        self.down_proj = nn.Parameter(torch.empty(num_experts, hidden, expert_hidden))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """As `nn.Linear` draws its weights."""
-        for weight in (self.gate_up_proj, self.down_proj):
-            nn.init.uniform_(weight, -(weight.shape[2] ** -0.5), weight.shape[2] ** -0.5)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Shapes depend on the routing.
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """With every expert in this process."""
-        experts, order = top_k_index.flatten().sort(stable=True)
-        counts = as_counts(order.new_zeros(len(self.down_proj)).scatter_add_(0, experts, torch.ones_like(order)))
-        layer = ExpertLayer(self)
-        layer.activation = Activation() if type(self) is Experts else None  # A trial would take longer than the call.
-        rows = layer.run(hidden_states[order // top_k_index.shape[1]], counts, top_k_weights.flatten()[order])
-        slots: Tensor = rows[order.argsort()].unflatten(0, top_k_index.shape)
-        return slots.sum(1).to(hidden_states.dtype)
-
-    def _apply_gate(self, gate_up: Tensor) -> Tensor:
-        return _gated(gate_up)
-
-    def extra_repr(self) -> str:
-        return "{} x ({} -> {} -> {})".format(*self.down_proj.shape, self.down_proj.shape[1])
-
-
 class SharedExperts(nn.Module):
     """Experts that every token visits. Their sum is one wider expert, which is dense like the rest of the model."""
 
@@ -151,10 +119,6 @@ class SharedExperts(nn.Module):
         self.down_proj = nn.Linear(width, hidden, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        result: Tensor = self.down_proj(_gated(self.gate_up_proj(tokens)))
+        gate, up = self.gate_up_proj(tokens).chunk(2, -1)
+        result: Tensor = self.down_proj(functional.silu(gate) * up)
         return result
-
-
-def _gated(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return functional.silu(gate) * up

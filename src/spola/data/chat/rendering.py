@@ -55,10 +55,10 @@ class ChatTemplate:
         self.warnings: dict[str, None] = {}  # In order, and each once.
         _refuse_reserved(self._arguments)
 
-    def prompt(self, where: str, messages: list[Message]) -> str:
-        """The text after which the model answers `messages`. It is the one that `examples` puts before that answer."""
-        conversation = Conversation(where, [*messages, {"role": "assistant", "content": ""}], [len(messages)])
-        return self._first_that_renders(conversation, _prompt)
+    def prompt(self, asked: Conversation) -> str:
+        """The text after which the model answers. It is the one that `examples` puts before that answer."""
+        messages = [*asked.messages, {"role": "assistant", "content": ""}]
+        return self._first_that_renders(asked._replace(messages=messages, answers=[len(asked.messages)]), _prompt)
 
     def examples(self, conversation: Conversation) -> Iterable[Example]:
         """Texts in which each answer follows exactly its prompt, and ends in a stop token. Raises RecordError at once.

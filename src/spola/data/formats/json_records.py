@@ -14,18 +14,23 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_json(stream: IO[bytes], name: str, column: str | None) -> Iterator[Found]:
+    return read_records(*read_values(stream, name), column)
+
+
+def read_values(stream: IO[bytes], name: str) -> tuple[Iterator[tuple[int, object]], str]:
+    """Numbered values, and what goes before a number in a message. A line that is no JSON gives a RecordError."""
     lines = ((number, line) for number, line in read_lines(stream, name) if line.strip())
     opening = list(itertools.islice(lines, 2))
     every = itertools.chain(opening, lines)
     if opening and re.match(r"\s*\[\s*(\{|\]|$)", opening[0][1]):
         values = _values(every, name)
         records = itertools.chain.from_iterable(value if isinstance(value, list) else [value] for _, value in values)
-        return read_records(enumerate(records, 1), f"{name}, record", column)
+        return enumerate(records, 1), f"{name}, record"
     # A second object at the margin shows that the first line was cut, unless it stops where an entry is due.
     goes_on = len(opening) == 2 and (opening[0][1].rstrip().endswith(("[", ",")) or not opening[1][1].startswith("{"))
     if goes_on and _is_unfinished(opening[0][1]):
-        return read_records(_values(every, name), f"{name}, line", column)
-    return read_records(((number, _parse_line(line, name, number)) for number, line in every), f"{name}, line", column)
+        return _values(every, name), f"{name}, line"
+    return ((number, _parse_line(line, name, number)) for number, line in every), f"{name}, line"
 
 
 def _is_unfinished(line: str) -> bool:

@@ -2,21 +2,18 @@
 
 import contextlib
 import math
-import re
 import shutil
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import IO, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
 from numpy.typing import NDArray
 
 from spola.arguments import argument
+from spola.data.formats.compression import ARCHIVE, decompressed
 from spola.data.formats.csv_records import csv_records
 from spola.data.formats.json_records import read_json
 from spola.data.formats.lines import is_text, not_text, read_lines
@@ -34,7 +31,6 @@ class Reading(NamedTuple):
 
 
 _LONGEST_PART = 1 << 16
-_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.\w+)$", re.IGNORECASE)
 _DEEPEST_ARCHIVE = 4  # An archive can hold itself.
 
 
@@ -80,7 +76,7 @@ def _token_file(stream: IO[bytes], name: str, suffix: str, token_type: TokenType
 
 def read_file(raw: IO[bytes], path: str, name: str, reading: Reading, depth: int = 0) -> Iterator[Found]:
     """The items of one file, which lies in `depth` archives. The suffixes of `path` give its compression and format."""
-    if archive := _ARCHIVE.search(path):
+    if archive := ARCHIVE.search(path):
         if depth == _DEEPEST_ARCHIVE:
             raise ValueError(f"{name} lies in {depth} other archives, but that is one too many. Unpack it.")
         members = zip_members(raw, is_nested=depth > 0) if archive[1].lower() == "zip" else tar_members(raw)
@@ -88,17 +84,8 @@ def read_file(raw: IO[bytes], path: str, name: str, reading: Reading, depth: int
             if is_data(member):
                 yield from read_file(content, member, f"{member} in {name}", reading, depth + 1)
         return
-    file_name = PurePosixPath(path.lower())
-    compression = infer_compression(file_name.name)
-    if compression is None and file_name.suffix in (".zst", ".lz4"):
-        package = "backports.zstd" if file_name.suffix == ".zst" else "lz4"
-        raise ValueError(f"{name} needs a package to decompress it: pip install {package}")
-    suffix = (file_name.with_suffix("") if compression else file_name).suffix
-    with compr[compression](raw, mode="rb") as stream:
+    with decompressed(raw, path, name) as (stream, suffix):
         yield from _read_format(stream, suffix, name, reading)
-        # gzip takes an empty file for an empty text, and bzip2 and xz stop without a word at a damaged later stream.
-        if compression and suffix != ".parquet" and (raw.tell() == 0 or raw.read(1)):
-            raise ValueError(f"{name} cannot be decompressed to its end, so it is cut short or damaged. Copy it again.")
 
 
 def _read_format(stream: IO[bytes], suffix: str, name: str, reading: Reading) -> Iterator[Found]:

@@ -204,7 +204,7 @@ def _item(where: str, record: Mapping[str, Any], columns: tuple[str, ...], *, is
     if columns == ("prompt", "completion"):
         return _completion(where, record)
     if columns == _ALPACA:
-        return _conversation(where, alpaca_messages(record), record)
+        return read_conversation(where, alpaca_messages(record), record)
     if name == "input_ids":
         has_labels = not is_chosen and len(columns) == 1 and record.get("labels") not in (None, "")
         return _tokenised(where, record, (name, "labels") if has_labels else columns)
@@ -212,7 +212,7 @@ def _item(where: str, record: Mapping[str, Any], columns: tuple[str, ...], *, is
         return Tokens(where, [_ids(name, value)])
     is_chat = isinstance(value, list) and value and isinstance(value[0], Mapping)
     if is_chat or name == "messages" or (name != "text" and (not is_chosen or spells_messages(value))):
-        return _conversation(where, as_list(repr(name), value), record)
+        return read_conversation(where, as_list(repr(name), value), record)
     text = as_text(repr(name), value)
     return Text(where, [text]) if text.strip() else None
 
@@ -223,7 +223,7 @@ def _completion(where: str, record: Mapping[str, Any]) -> Completion | Conversat
         prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_list("'prompt'", prompt)
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
-        return _conversation(where, [*prompt, *as_list("'completion'", completion)], record, len(prompt))
+        return read_conversation(where, [*prompt, *as_list("'completion'", completion)], record, len(prompt))
     _refuse_bad_answer(record)
     item = Completion(where, as_text("'prompt'", prompt), as_text("'completion'", completion))
     for name in _CONTEXT:
@@ -273,7 +273,7 @@ def _labels(ids: NDArray[np.int64], value: object) -> NDArray[np.bool_]:
     return np.not_equal(labels, IGNORED)
 
 
-def _conversation(where: str, written: list[Any], record: Mapping[str, Any], first_answer: int = 0) -> Conversation:
+def read_conversation(where: str, written: list[Any], record: Mapping[str, Any], first_answer: int = 0) -> Conversation:
     _refuse_bad_answer(record)
     messages = [read_message(f"message {number}", message) for number, message in enumerate(written, 1)]
     # An opening message of the assistant answers nothing, and a weight of 0 marks one not to learn.

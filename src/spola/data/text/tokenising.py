@@ -14,6 +14,7 @@ from spola.data.cache import Facts
 from spola.data.corpus.documents import CorpusWriter
 from spola.data.corpus.held_out import choose_side
 from spola.data.corpus.notes import LISTED, BadRecordsError
+from spola.data.formats.compression import naming_failures
 from spola.data.formats.readers import Reading
 from spola.data.formats.records import Completion, Found, Item, Labelled, RecordError, RecordWarning, Text, Tokens
 from spola.data.sources.files import Source
@@ -74,12 +75,8 @@ def _read(source: Source, reading: Reading) -> Iterator[Found]:
     """The source's items, with the failures of storage and decompression named after it."""
 
     def named(items: Iterable[Any]) -> Iterator[Any]:
-        try:
+        with naming_failures(source.name):
             yield from items
-        except Exception as error:  # Each storage client and each codec has errors of its own.
-            if type(error) is ValueError and source.name in str(error):
-                raise
-            raise ValueError(f"{source.name} cannot be read: {error}") from error
 
     for item in named(source.items(reading)):
         if isinstance(item, Text | Tokens) and not isinstance(item.parts, list):

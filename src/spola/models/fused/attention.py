@@ -26,6 +26,7 @@ from spola.kernels.attention import (
     span_attention_reference,
     span_mask,
 )
+from spola.kernels.attention_blocks import block_attention, causal_attention
 from spola.kernels.native import autocast_type, is_native, prefers_torch
 from spola.models.wrapping import wrap_forward
 
@@ -37,21 +38,23 @@ _Swap = tuple[MutableMapping[str, Any], str, Callable[..., Any]]
 
 
 class SpanMask(Tensor):
-    """[B, 1, L, L], held as each query's first key. It is bool, or else what is added to the scores."""
+    """[B, 1, L, L], held as each query's first key, on the CPU. It is bool, or else what is added to the scores."""
 
     first_keys: Tensor
     __torch_function__ = without_torch_function
 
     @staticmethod
-    def __new__(cls: type["SpanMask"], first_keys: Tensor, dtype: torch.dtype = torch.bool) -> "SpanMask":
+    def __new__(
+        cls: type["SpanMask"], first_keys: Tensor, dtype: torch.dtype = torch.bool, device: Any = "cpu"
+    ) -> "SpanMask":
         samples, length = first_keys.shape
-        mask: SpanMask = make_wrapper(cls, (samples, 1, length, length), dtype=dtype, device=first_keys.device)
+        mask: SpanMask = make_wrapper(cls, (samples, 1, length, length), dtype=dtype, device=device)
         mask.first_keys = first_keys
         return mask
 
     @cached_property
     def dense(self) -> Tensor:
-        seen = span_mask(self.first_keys)
+        seen = span_mask(self.first_keys.to(self.device))
         if self.dtype == torch.bool:
             return seen
         return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
@@ -63,7 +66,7 @@ class SpanMask(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.detach.default and args[0].is_unchanged:  # As a checkpoint saves its inputs.
-            return SpanMask(args[0].first_keys, args[0].dtype)
+            return SpanMask(args[0].first_keys, args[0].dtype, args[0].device)
         args, kwargs = tree_map_only(SpanMask, lambda mask: mask.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -102,26 +105,30 @@ def _swapped(table: MutableMapping[str, Any], name: str, function: Callable[...,
 
 def _make_mask(kind: str, own: Callable[..., Tensor | None], **call: Any) -> Tensor | None:
     """Finds each query's first key by bisection, if the mask is one of transformers' own over a single pass."""
-    length, sees = call["q_length"], call["mask_function"]
-    is_plain = call.get("attention_mask") is None and not call.get("use_vmap") and str(call.get("device")) == "cpu"
+    length, sees, device = call["q_length"], call["mask_function"], torch.device(call.get("device") or "cpu")
+    is_plain = call.get("attention_mask") is None and not call.get("use_vmap") and device.type in ("cpu", "cuda")
     may_skip = kind == "sdpa" and call.get("allow_is_causal_skip", True)
     is_causal = may_skip and length < (call.get("local_size") or length + 1)
     if not is_plain or is_causal or length != call["kv_length"] or call.get("q_offset") or call.get("kv_offset"):
         return own(**call)
-    samples, queries = torch.arange(call["batch_size"])[:, None], torch.arange(length)[None]
-    head, shape = torch.zeros((1, 1), dtype=torch.int64), (len(samples), length)
+    samples, queries = (
+        torch.arange(call["batch_size"], device=device)[:, None],
+        torch.arange(length, device=device)[None],
+    )
+    head, shape = queries.new_zeros((1, 1)), (len(samples), length)
     low, high = queries.new_zeros(shape), queries.expand(shape)
     for _ in range(length.bit_length()):
         is_seen = sees(samples, head, queries, middle := (low + high) // 2)
         low, high = torch.where(is_seen, low, middle + 1), torch.where(is_seen, middle, high)
     # The trial: every query with itself and with the next key, and a few queries with all keys.
-    looks_ahead = sees(samples, head, queries[:, :-1], queries[:, 1:]).any()
-    if looks_ahead or not (sees(samples, head, queries, queries).all() and are_spans(high)):
-        return own(**call)
+    faults = [sees(samples, head, queries[:, :-1], queries[:, 1:]), ~sees(samples, head, queries, queries)]
     for query in (queries[:, length // 2, None], queries[:, -1, None]):
-        if (sees(samples, head, query, queries) != ((queries >= high[:, query[0]]) & (queries <= query))).any():
-            return own(**call)
-    return SpanMask(high, torch.bool if kind == "sdpa" else call.get("dtype", torch.float32))
+        faults.append(sees(samples, head, query, queries) != ((queries >= high[:, query[0]]) & (queries <= query)))
+    is_sound = ~torch.stack([fault.any() for fault in faults]).any()
+    first_keys = high.where(is_sound, -1).cpu()  # A GPU's one read.
+    if not are_spans(first_keys):
+        return own(**call)
+    return SpanMask(first_keys, torch.bool if kind == "sdpa" else call.get("dtype", torch.float32), device)
 
 
 def _attends_with_sinks(own: Callable[..., Any]) -> bool:
@@ -147,17 +154,27 @@ def _attend(
     sinks = None if own is sdpa_attention_forward else getattr(module, "sinks", None)
     if isinstance(mask, SpanMask):
         first_keys = mask.first_keys if mask.is_unchanged and mask.first_keys.shape == (samples, length) else None
-    elif mask is None and own is sdpa_attention_forward and length > 1 and not prefers_torch(dtype):
+    elif mask is None and own is sdpa_attention_forward and length > 1 and not _suits_torch(query, key, dtype):
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
         first_keys = torch.zeros(samples, length, dtype=torch.int64) if is_causal else None
     has_more = (
         len(args) > 1 or options.get("dropout") or any(options.get(n) is not None for n in ("position_bias", "softcap"))
     )
-    fits = key.shape[::2] == (samples, length) and is_native(query, key, value) and query.numel()
+    fits = key.shape[::2] == (samples, length) and (query.is_cuda or is_native(query, key, value)) and query.numel()
     if first_keys is None or has_more or not fits:
         return own(module, query, key, value, *args, **options)
     scale = width**-0.5 if options.get("scaling") is None else options["scaling"]
-    return span_attention(query, key, value, first_keys, scale, dtype, sinks).transpose(1, 2), None
+    if query.is_cpu:
+        return span_attention(query, key, value, first_keys, scale, dtype, sinks).transpose(1, 2), None
+    query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+    if mask is None:
+        return causal_attention(query, key, value, scale).transpose(1, 2).contiguous(), None
+    return block_attention(query, key, value, first_keys, scale, sinks).transpose(1, 2).contiguous(), None
+
+
+def _suits_torch(query: Tensor, key: Tensor, dtype: torch.dtype) -> bool:
+    """For plain causal attention."""
+    return prefers_torch(dtype) if query.is_cpu else dtype.itemsize == 2 or query.shape[1] == key.shape[1]
 
 
 def _rope_forms(own: Callable[..., Any]) -> set[bool]:

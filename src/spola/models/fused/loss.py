@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from spola.compat.dtensor import local
+from spola.exchange.transports.handshake import upload
 from spola.kernels.cross_entropy import Head, summed_cross_entropy, transform
-from spola.kernels.native import autocast_type, is_native
+from spola.kernels.native import NATIVE_TYPES, autocast_type
 from spola.models.lora.adapters import plain_adapters
 from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
 from spola.models.wrapping import wrap_forward
@@ -24,20 +25,22 @@ _TINY, _HUGE = 2.0**-40, 2.0**60  # The first shows the scale and the second the
 
 
 class Labelled(NamedTuple):
+    """On the CPU, like the probe, so that a GPU is not read for either."""
+
     places: Tensor
     """int64 [T]: among all of a batch's tokens in a row, those that have a target."""
     targets: Tensor
 
 
 def fuse_loss(model: Any) -> bool:
-    """Gives the model's forward the argument `labelled`. False if its head is not a linear layer on the CPU.
+    """Gives the model's forward the argument `labelled`. False if its head is not a plain linear layer.
 
     With that argument it gives the summed loss and the router logits, or None if the model does something else to its
     logits. The loss is computed within the forward, since that is where sharding has gathered the head.
     """
     head = model.get_output_embeddings()
     layers = None if head is None else [getattr(head, "base_layer", head), *(b for _, b, _ in plain_adapters(head))]
-    if layers is None or not all(type(layer) is nn.Linear and is_native(layer.weight) for layer in layers):
+    if layers is None or not all(type(layer) is nn.Linear and layer.weight.dtype in NATIVE_TYPES for layer in layers):
         return False
     wrap_forward(model, _run, head)
     return True
@@ -86,14 +89,15 @@ def _run(
     rule = probe.rule(outputs.logits)
     if rule is None or (hidden := probe.calls[0]).shape[:-1] != kwargs["input_ids"].shape:
         return None
-    hidden, words = hidden.flatten(0, -2).index_select(0, labelled.places), outputs.logits.shape[-1]
+    places, targets = (upload(one, hidden.device) for one in labelled)
+    hidden, words = hidden.flatten(0, -2).index_select(0, places), outputs.logits.shape[-1]
     if (outside := labelled.targets[(labelled.targets < 0) | (labelled.targets >= words)]).numel():
         raise ValueError(f"A label is {int(outside[0])}, but the model's head has the tokens 0 to {words - 1}.")
-    with torch.autocast("cpu", probe.dtype, enabled=probe.dtype != torch.float32):
+    with torch.autocast(hidden.device.type, probe.dtype, enabled=probe.dtype != torch.float32):
         described = _describe(head, hidden, *rule)
     if described is None:
         return None
-    return summed_cross_entropy(described, labelled.targets, probe.dtype), getattr(outputs, "router_logits", None)
+    return summed_cross_entropy(described, targets, probe.dtype), getattr(outputs, "router_logits", None)
 
 
 def _describe(head: Any, hidden: Tensor, scale: float, cap: float) -> Head | None:

@@ -5,7 +5,7 @@ Spola's, spread like the experts, or PEFT's, of which every rank has the whole.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict, TypeGuard
@@ -16,9 +16,12 @@ from torch.distributed.tensor import DTensor
 
 from spola.compat.dtensor import local
 from spola.kernels.grouped.projection import Factors
-from spola.models.expert_layer import ExpertLayer, expert_layer, expert_layers
+from spola.models.absent import Absent, absent
+from spola.models.expert_layer import ExpertLayer, expert_layer, expert_layers, kept_layer
 from spola.models.seeds import derive_seed
 
+BASE_WEIGHTS = "spola_base_weights"
+"""In an adapter file's metadata: the fingerprint of the weights on which it was trained."""
 _NAME = "default"  # PEFT's, for a model's only adapter.
 
 
@@ -50,14 +53,16 @@ class _SpreadFactors:
 
 
 @dataclass
-class _PeftFactors:
+class PeftFactors:
     wrapper: Any
     projection: str
 
     def factors(self, held: Sequence[int]) -> Iterator[Factors]:
         for name in () if self.wrapper.disable_adapters else _active(self.wrapper):
             a, b = by_expert(self.wrapper.lora_A[name].weight, self.wrapper.lora_B[name].weight, self.wrapper.r[name])
-            yield a[held], b[held], self.wrapper.scaling[name]
+            # PEFT has the experts side by side in B, where products read them slowly. A slice has a cheap backward.
+            own = slice(held[0], held[-1] + 1) if held and held[-1] - held[0] < len(held) else list(held)
+            yield a[own], b[own].contiguous(), self.wrapper.scaling[name]
 
 
 @dataclass
@@ -82,10 +87,17 @@ def by_expert(a: Tensor, b: Tensor, r: int) -> tuple[Tensor, Tensor]:
     return a.unflatten(0, (-1, r)), b.unflatten(1, (r, -1)).permute(2, 0, 1)
 
 
-def add_adapters(model: nn.Module, weights: Iterable[str], r: int, alpha: float, seed: int) -> None:
-    """Freezes a model, and gives these weights float32 adapters that change nothing yet.
+def add_adapters(
+    model: nn.Module,
+    weights: Iterable[str],
+    r: int,
+    alpha: float,
+    seed: int,
+    saved: Mapping[str, Factors] | None = None,
+) -> None:
+    """Freezes a model, and gives these weights float32 adapters: those that are `saved`, or ones that change nothing.
 
-    A is drawn from the seed, the weight's name and the expert's id alone, and B is zero.
+    A new A is drawn from the seed, the weight's name and the expert's id alone, and B is zero.
     """
     from peft import LoraConfig  # PEFT is slow to import.
     from peft.tuners.lora import Linear
@@ -94,24 +106,42 @@ def add_adapters(model: nn.Module, weights: Iterable[str], r: int, alpha: float,
     for name in weights:
         path, _, leaf = name.rpartition(".")
         module: Any = model.get_submodule(path)
-        device = getattr(module, leaf).device
-        if layer := expert_layer(module):
+        device, layer = getattr(module, leaf).device, expert_layer(module)
+        if saved is not None:
+            r = saved[name][0].shape[-2]
+            alpha = round(saved[name][2] * r, 12)
+        a: Tensor
+        b: Tensor
+        if isinstance(weight := getattr(module, leaf), Absent):
+            layer = layer and kept_layer(module)  # It has no exchange, but a checkpoint asks it for its adapters.
+            inputs, outputs = layer.sides(leaf) if layer else (module.in_features, module.out_features)
+            a, b = (absent((*weight.shape[:-2], *two), torch.float32, device) for two in ((r, inputs), (outputs, r)))
+        elif saved is not None:
+            a, b = (
+                (one[layer.held] if layer else one).to(device, torch.float32).contiguous() for one in saved[name][:2]
+            )
+        elif layer:
             inputs, outputs = layer.sides(leaf)
             a = _draw([derive_seed(seed, name, expert) for expert in layer.held], r, inputs, device)
-            for letter, factor in (("A", a), ("B", a.new_zeros(len(a), outputs, r))):
-                module.register_parameter(f"{leaf}_lora_{letter}", nn.Parameter(layer.spread(factor)))
+            b = a.new_zeros(len(a), outputs, r)
+        else:
+            a = _draw([derive_seed(seed, name)], r, module.in_features, device)[0]
+            b = a.new_zeros(module.out_features, r)
+        if layer:
+            for letter, factor in (("A", a), ("B", b)):
+                module.register_parameter(f"{leaf}_lora_{letter}", _as_parameter(layer.spread(factor)))
             layer.adapters.append(_SpreadFactors(module, leaf, alpha))
             continue
         with torch.random.fork_rng(devices=[]):
             adapted: Any = Linear(module, _NAME, LoraConfig(), r, alpha)  # type: ignore[arg-type]
         adapted.cast_input_dtype_enabled = False  # Autocast would cast it back.
-        a = _draw([derive_seed(seed, name)], r, module.in_features, device)[0]
-        for linear, factor in (
-            (adapted.lora_A[_NAME], a),
-            (adapted.lora_B[_NAME], a.new_zeros(module.out_features, r)),
-        ):
-            linear.weight, (linear.out_features, linear.in_features) = nn.Parameter(factor), factor.shape
+        for linear, factor in ((adapted.lora_A[_NAME], a), (adapted.lora_B[_NAME], b)):
+            linear.weight, (linear.out_features, linear.in_features) = _as_parameter(factor), factor.shape
         model.set_submodule(path, adapted)
+
+
+def _as_parameter(factor: Tensor) -> nn.Parameter:
+    return factor if isinstance(factor, Absent) else nn.Parameter(factor)
 
 
 def _draw(seeds: Sequence[int], r: int, inputs: int, device: torch.device) -> Tensor:
@@ -129,7 +159,7 @@ def adopt_peft_adapters(model: nn.Module) -> None:
     for wrapper in wrappers:
         wrapper.merge = partial(_merge, wrappers, wrapper)
         if (layer := expert_layer(wrapper.get_base_layer())) and wrapper.parameter_name in layer.projections:
-            layer.adapters.append(_PeftFactors(wrapper, wrapper.parameter_name))
+            layer.adapters.append(PeftFactors(wrapper, wrapper.parameter_name))
             wrapper.forward = partial(nn.Module.__call__, wrapper.base_layer)
             wrapper.unload_and_optionally_merge_module = partial(_unload, layer, wrapper)
         elif layer:
@@ -146,7 +176,7 @@ def _merge(wrappers: Sequence[nn.Module], wrapper: Any, *args: Any, **kwargs: An
 def _unload(layer: ExpertLayer, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT asks only the outermost wrapper of a module, which takes the others with it."""
     module = type(wrapper).unload_and_optionally_merge_module(wrapper, *args, **kwargs)
-    layer.adapters = [adapter for adapter in layer.adapters if not isinstance(adapter, _PeftFactors)]
+    layer.adapters = [adapter for adapter in layer.adapters if not isinstance(adapter, PeftFactors)]
     return module
 
 

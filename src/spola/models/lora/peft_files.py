@@ -1,23 +1,25 @@
 """Reads a saved PEFT adapter, and applies it to a model whose experts are spread."""
 
+import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftConfig, PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from spola.compat.dtensor import local
+from spola.kernels.grouped.projection import Factors
 from spola.kernels.quantised.tensor import is_quantised, widened
 from spola.models.expert_layer import ExpertLayer, expert_layer
-from spola.models.lora.adapters import FixedFactors, adapters_beside, plain_adapters, rewriting_initialiser
+from spola.models.lora.adapters import FixedFactors, adapters_beside, by_expert, plain_adapters, rewriting_initialiser
 from spola.models.pretrained.files import read_fields
 from spola.models.pretrained.hub import find_file
 from spola.models.pretrained.language_model import with_prefix
@@ -82,14 +84,8 @@ def _apply_to_experts(layer: ExpertLayer, wrapper: Any) -> None:
             weight += left[expert].float() @ right[expert].float() * scale
 
 
-@torch.no_grad()
-def apply_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> None:
-    """Merges it into plain weights, and lays it beside quantised ones. Each rank takes its own experts only.
-
-    The adapter may be for a multimodal class that holds the model, under the `saved_prefixes`.
-    """
-    head: Any = model.get_output_embeddings()
-    embedding: Any = model.get_input_embeddings()
+def _wrap(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> Any:
+    """The model under PEFT, which knows every way in which an adapter's file may name its weights."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
             own = _renamed(adapter, prefixes, Path(scratch)) if prefixes else adapter
@@ -100,11 +96,73 @@ def apply_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, s
                     "Run it on plain weights, or save it with PEFT's path_initial_model_for_weight_conversion."
                 )
             _widen_where_needed(model, str(folder / _WEIGHTS))
-            wrapped: Any = PeftModel.from_pretrained(
+            return PeftModel.from_pretrained(
                 model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
             )
     except (RuntimeError, TypeError, SafetensorError) as error:
         raise ValueError(f"The adapter {adapter} is damaged or does not fit its model: {error!s:.400}") from error
+
+
+def trained_tokens(config: PeftConfig) -> list[int]:
+    """Those whose rows the adapter holds, ascending."""
+    trained = getattr(config, "trainable_token_indices", None) or []
+    return sorted(
+        {int(token) for tokens in (trained.values() if isinstance(trained, dict) else [trained]) for token in tokens}
+    )
+
+
+def adapter_fingerprint(adapter: str) -> str:
+    with Path(str(find_file(adapter, _WEIGHTS))).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+class SavedAdapter(NamedTuple):
+    factors: dict[str, Factors]
+    """By the adapted weight's name. Those of a linear layer have no first axis."""
+    token_rows: dict[str, tuple[list[int], Tensor]]
+    """By the name of the embeddings or the head: ids, and their rows."""
+
+
+@torch.no_grad()
+def read_for_training(outline: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> SavedAdapter:
+    """A plain LoRA adapter's values. It uses up `outline`, which is the adapter's model on the meta device."""
+    config = read_adapter(adapter)
+    others = ("use_dora", "lora_bias", "modules_to_save", "fan_in_fan_out", "use_bdlora", "use_qalora")
+    odd = [name for name in others if getattr(config, name, None)] + ["bias"] * (
+        getattr(config, "bias", "none") != "none"
+    )
+    if unusual := rewriting_initialiser(config) or next(iter(odd), None):
+        raise ValueError(f"{adapter} uses {unusual}, but only plain LoRA can go on training. Merge it with PEFT first.")
+    # PEFT puts its tensors where the weights are, so those become CPU tensors of one value each.
+    for module in outline.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.zeros(()).expand(weight.shape), False))
+    outline.tie_weights()
+    _wrap(outline, adapter, prefixes)
+    saved = SavedAdapter({}, {})
+    for path, module in outline.named_modules():
+        name = path.replace(".base_layer", "")
+        if getattr(module, "lora_embedding_A", None):
+            raise ValueError(f"{adapter} adapts the embeddings, which cannot go on training. Merge it with PEFT first.")
+        if "default" in (rows := getattr(module, "trainable_tokens_delta", {})):
+            saved.token_rows[name.removesuffix(".token_adapter")] = module.token_indices["default"], rows["default"]
+        for a, b, scale in plain_adapters(module):
+            leaf = getattr(module, "parameter_name", "weight")
+            is_stacked = expert_layer(module.get_base_layer()) is not None
+            pair = by_expert(a.weight, b.weight, module.r["default"]) if is_stacked else (a.weight, b.weight)
+            saved.factors[f"{name}.{leaf}"] = (*pair, scale)
+    return saved
+
+
+@torch.no_grad()
+def apply_adapter(model: PreTrainedModel, adapter: str, prefixes: Mapping[str, str]) -> None:
+    """Merges it into plain weights, and lays it beside quantised ones. Each rank takes its own experts only.
+
+    The adapter may be for a multimodal class that holds the model, under the `saved_prefixes`.
+    """
+    head: Any = model.get_output_embeddings()
+    embedding: Any = model.get_input_embeddings()
+    wrapped = _wrap(model, adapter, prefixes)
     adapted = model.get_output_embeddings() is not head or model.get_input_embeddings() is not embedding
     if adapted and head.weight is embedding.weight:  # Or the change to one would be merged into both.
         head.weight = nn.Parameter(head.weight.detach().clone(), False)

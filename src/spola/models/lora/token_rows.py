@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from spola.compat.dtensor import whole
 from spola.compat.tensors import with_parameters
+from spola.models.absent import Absent, absent
 from spola.models.pretrained.vocabulary import mean_row
 
 TOKEN_ROWS, TOKEN_IDS = "lora_token_rows", "lora_token_ids"
@@ -41,6 +42,8 @@ def add_token_rows(model: Any, ids: Sequence[int], saved_vocabulary: int) -> Non
 
 
 def _first_rows(weight: Tensor, index: Tensor, saved_vocabulary: int) -> nn.Parameter:
+    if isinstance(weight, Absent):
+        return absent((len(index), weight.shape[1]), torch.float32, weight.device)
     rows = whole(weight)
     is_saved = index[:, None] < saved_vocabulary
     return nn.Parameter(torch.where(is_saved, rows[index].float(), mean_row(rows[:saved_vocabulary]).float()))
@@ -63,3 +66,12 @@ def _embed(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
 def _score(layer: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
     own = functional.linear(inputs[0], getattr(layer, TOKEN_ROWS), layer.token_bias)
     return logits.index_copy(-1, getattr(layer, TOKEN_IDS), own.to(logits.dtype))
+
+
+@torch.no_grad()
+def set_token_rows(layer: Any, ids: Sequence[int], rows: Tensor) -> None:
+    """Gives some of a layer's trained rows saved values."""
+    own = getattr(layer, TOKEN_ROWS)
+    if not (own.is_meta or isinstance(own, Absent)):
+        index = getattr(layer, TOKEN_IDS)
+        own[torch.searchsorted(index, index.new_tensor(ids))] = rows.to(own)

@@ -32,6 +32,11 @@ def resolve(name: str) -> tuple[str, str | None]:
     return (name, None) if Path(repository).exists() else (repository, _resolved(repository, revision))
 
 
+def forget_commits() -> None:
+    """At a command's start. A notebook's process outlives many, and a branch may move between them."""
+    _resolved.cache_clear()
+
+
 def commit_of(name: str) -> str | None:
     """The commit that this process reads. None for a folder, and for a name that neither Hub nor cache knows."""
     return getattr(resolve(name)[1], "resolved", None)

@@ -112,6 +112,10 @@ class SavedLayout:
         converted = converter.convert(name, model=self._model, config=getattr(self._model, "config", None))
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
+    def keys_of(self, weights: Collection[str]) -> set[str]:
+        """Those that make these weights."""
+        return {key for source in self.sources if source.name in weights for key in source.key_of.values()}
+
     def converted_whole(self) -> set[str]:
         """The weights that a converter makes from tensors which each hold all experts."""
         converted = (source for source in self.sources if source.converter)

@@ -27,9 +27,10 @@ class QuantisedWeights:
             saved = SavedWeights(tensors, model, expected)
         except RuntimeError as error:  # Such as an expert with a gate but no up projection.
             raise ValueError(f"The weights of {label} are incomplete, or do not fit each other: {error}") from error
-        self._tensors, self._saved, self._cache, self._whole = tensors, saved, cache, saved.layout.converted_whole()
+        self._saved, self._cache, self._whole = saved, cache, saved.layout.converted_whole()
         self._to_round: dict[str, Target] = {}
-        self._taken = set(saved.layout.left_over)
+        self.taken = set(saved.layout.left_over)
+        """The keys that are not for transformers' loader."""
         self.shapes: dict[str, torch.Size] = {}
         chosen = targets(model) if cache else {}
         for name, (source, outline) in saved.layout.weights.items():
@@ -46,12 +47,7 @@ class QuantisedWeights:
                     f"and not {list(expected[name].shape)}."
                 )
             self.shapes[name] = outline.shape
-            self._taken |= keys
-
-    def others(self) -> dict[str, Tensor]:
-        """The mapped tensors that are left for transformers' loader."""
-        with self._tensors.reading() as read:
-            return {key: read(key) for key in self._tensors.outlines if key not in self._taken}
+            self.taken |= keys
 
     def read(self, name: str, held: Sequence[int] | None) -> Tensor:
         """A weight, or a run of its experts. It is plain where a conversion has had to widen it."""

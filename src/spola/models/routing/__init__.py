@@ -1,0 +1,1 @@
+"""Routers' choices: kept for activation checkpointing, and recorded and replayed for reinforcement learning."""
