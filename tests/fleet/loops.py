@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import spola
 from spola import fleet
+from spola.models.absent import Absent
 from tests.parallel.models import own_part, tiny_config
 
 LR, CLIP, VOCABULARY = 0.5, 0.25, 23
@@ -63,9 +64,10 @@ def build(kind, seed=0):
     return model
 
 
-def start(dp=None, sharding=1, mp=1, ep=1, stage=None, recompute=False, merge=None, amp=None):
+def start(dp=None, sharding=1, mp=1, ep=1, stage=None, recompute=False, merge=None, amp=None, pp=1):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": dp or -1, "sharding_degree": sharding, "mp_degree": mp, "ep_degree": ep}
+    strategy.hybrid_configs["pp_degree"] = pp
     strategy.recompute = recompute
     if stage:
         strategy.sharding_configs["stage"] = stage
@@ -114,6 +116,8 @@ def parallel_step(model, optimizer, tokens, labels, merge=1):
 def assert_same(model, plain, gradients=True, tolerance=1e-4):
     assert dict(model.named_parameters()).keys() == dict(plain.named_parameters()).keys()
     for name, ours in model.named_parameters():
+        if isinstance(ours, Absent):
+            continue
         theirs = plain.get_parameter(name)
         torch.testing.assert_close(*own_part(ours, theirs), atol=tolerance / 10, rtol=0, msg=f"{name}: {{}}".format)
         if gradients and theirs.grad is None:

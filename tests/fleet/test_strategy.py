@@ -157,8 +157,12 @@ def test_amp_is_float16_with_loss_scaling_unless_it_says_bfloat16():
 
 
 def test_init_refuses_all_that_would_change_the_result_by_name():
-    with pytest.raises(ValueError, match=r"pipeline = True asks for pipeline stages\n  hybrid_configs.pp_degree = 2"):
-        fleet.init(is_collective=True, strategy=loaded(SAMPLES / "strategy_hybrid.prototxt"))
+    refused = strategy_with(pipeline_configs={"schedule_mode": "F-then-B"}, hybrid_configs={"sep_degree": 2})
+    with pytest.raises(ValueError, match=r"(?s)(?=.*schedule_mode = .* another schedule)(?=.*sep_degree = 2)"):
+        fleet.init(is_collective=True, strategy=refused)
+    with pytest.raises(ValueError, match="number of stages is not given"):
+        fleet.init(is_collective=True, strategy=strategy_with(pipeline=True))
+    assert read_strategy(loaded(SAMPLES / "strategy_hybrid.prototxt"))[0].pipeline == 2
     with pytest.raises(ValueError, match="k_steps is 0, but it must be at least 1"):
         fleet.init(strategy=strategy_with(gradient_merge=True, gradient_merge_configs={"k_steps": 0}))
 

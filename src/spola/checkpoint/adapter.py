@@ -14,7 +14,7 @@ from spola.checkpoint.model_files import CONFIG
 from spola.checkpoint.origin import ORIGIN, Origin
 from spola.checkpoint.reader import Reader
 from spola.checkpoint.tensorfile import write_tensors
-from spola.models.lora.adapters import Described, by_expert
+from spola.models.lora.adapters import BASE_WEIGHTS, Described, by_expert
 from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
 from spola.storage import Folder, PathLike
 
@@ -164,10 +164,11 @@ class AdapterExport:
         self._files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
         self._tensors = partial(adapters.for_peft, renamed, key_for, dtype)
         self._outlines = dict(self._tensors(meta=True))
+        self._metadata = {BASE_WEIGHTS: reader.manifest["base"]["weights"]} if "base" in reader.manifest else {}
 
     def write(self, folder: Folder) -> list[str]:
         folder.remove(ADAPTER_CONFIG)
-        write_tensors(folder, ADAPTER_WEIGHTS, self._outlines, self._tensors(meta=False))
+        write_tensors(folder, ADAPTER_WEIGHTS, self._outlines, self._tensors(meta=False), self._metadata)
         for name, data in self._files.items():
             folder.write(name, data)
         return [ADAPTER_WEIGHTS, *self._files]

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from spola.arguments import argument
 from spola.checkpoint.local_blocks import LocalParts, local
+from spola.checkpoint.snapshot import to_host
 from spola.checkpoint.state_names import NamedModel, Optimizers, innermost, listed
 from spola.checkpoint.tensorfile import bytes_of, checksum
 from spola.compat.dtensor import values
 from spola.compat.tensors import count_of_writes
 from spola.group.team import Team
 from spola.kernels.quantised.tensor import is_quantised
+from spola.models.absent import Absent
 from spola.storage.folder import FAILURES
 
 if TYPE_CHECKING:
@@ -142,13 +144,16 @@ class FrozenWeights:
         return copies
 
     def _unchanged(self, base: "_Base", parameters: Mapping[str, Tensor]) -> set[str]:
-        for name, parameter in parameters.items():
-            verdict, stamp = self._verdicts.get(name), _stamp(parameter)
+        edges = to_host([_edges(parameter) for parameter in parameters.values()])
+        for (name, parameter), own in zip(parameters.items(), edges, strict=True):
+            verdict, stamp = self._verdicts.get(name), _stamp(parameter, own)
             if verdict is None or verdict.parameter() is not parameter or verdict.stamp != stamp:
                 self._verdicts[name] = _Verdict(weakref.ref(parameter), stamp, self._equals(base, name, parameter))
         return {name for name in parameters if self._verdicts[name].is_unchanged}
 
     def _equals(self, base: "_Base", name: str, parameter: Tensor) -> bool | None:
+        if isinstance(parameter, Absent):  # Its stage decides.
+            return True
         part = local(parameter)
         with suppress(OSError, ValueError, SafetensorError):  # The base may have gone since the run began.
             if base.holds(parameter):
@@ -195,16 +200,27 @@ class _Base:
         return self._saved
 
 
-def _stamp(parameter: Tensor) -> tuple[object, ...]:
-    """Changes with a parameter's values, at a small share of the cost of reading them.
+def _can_change(parameter: Tensor) -> bool:
+    return not (is_quantised(parameter) or isinstance(parameter, Absent))
 
-    torch counts the writes to a tensor, but not those through `.data`, NumPy or a fused optimizer. For those, the first
-    row and first column of each matrix stand for the whole.
-    """
-    if is_quantised(parameter):  # It was made from the base, and cannot change.
-        return ()
+
+def _edges(parameter: Tensor) -> Tensor:
+    """The first row and the first column of each matrix."""
+    if not _can_change(parameter):
+        return torch.empty(0, device="cpu")
     part = local(parameter)
     edges = [part[..., 0], part[..., 0, :]] if part.ndim >= 2 and part.numel() else [part]
-    digests = [checksum(bytes_of(edge.contiguous().cpu())) for edge in edges]
+    return torch.cat([edge.flatten() for edge in edges])
+
+
+def _stamp(parameter: Tensor, edges: Tensor) -> tuple[object, ...]:
+    """Changes with a parameter's values, at a small share of the cost of reading them.
+
+    torch counts the writes to a tensor, but not those through `.data`, NumPy or a fused optimizer. For those, the
+    `edges` stand for the whole.
+    """
+    if not _can_change(parameter):
+        return ()
+    part = local(parameter)
     writes = [0 if tensor.is_inference() else count_of_writes(tensor) for tensor in (parameter, values(parameter))]
-    return part.data_ptr(), part.dtype, part.shape, *writes, *digests
+    return part.data_ptr(), part.dtype, part.shape, *writes, checksum(bytes_of(edges))

@@ -16,9 +16,10 @@ from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.local_blocks import LocalPart, LocalParts, local
 from spola.checkpoint.manifest import decode
 from spola.checkpoint.reader import Reader
-from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed
+from spola.checkpoint.state_names import Merging, NamedModel, Optimizers, algorithm, innermost, listed
 from spola.compat import dtensor
 from spola.group.team import Team, team_of
+from spola.models.absent import Absent
 from spola.storage import Folder, PathLike
 from spola.storage.folder import FAILURES
 from spola.tracing import traced
@@ -99,7 +100,7 @@ class _LoadPlan:
                 )
             if saved[first] != saved[name]:
                 raise ValueError(f"The model ties {name} to {first}, but they differ in the checkpoint {self._folder}.")
-            if name == first and local(value).numel():
+            if name == first and local(value).numel() and not isinstance(value, Absent):
                 self._changes.append(partial(_copy_into, value, self._want(key, value)))
         if others:
             load = partial(model.module.load_state_dict, strict=False)
@@ -117,13 +118,32 @@ class _LoadPlan:
             if names := [name_of(parameter) for parameter in group["params"]]:
                 self._check_group(optimizer, names, homes)
                 self._changes.append(partial(_update_group, group, self._want_tree(homes[names[0]]["settings"])))
+        for optimizer in optimizers:
+            self._plan_merge(optimizer, saved.get("merges", []))
         for optimizer in map(innermost, optimizers):
             self._changes.append(optimizer.state.clear)
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    if tree := saved["state"].get(name_of(parameter)):
+                    if (tree := saved["state"].get(name_of(parameter))) and not isinstance(parameter, Absent):
                         get = self._want_tree(tree, partial(self._want_state, parameter, group))
                         self._changes.append(partial(_set_state, optimizer, parameter, get))
+
+    def _plan_merge(self, optimizer: Optimizer, merges: list[dict[str, Any]]) -> None:
+        own = {self._model.name_of(p): p for group in optimizer.param_groups for p in group["params"]}
+        merge = next((merge for merge in merges if own.keys() & merge["gradients"].keys()), None)
+        progress = merge and merge["progress"]
+        if progress and progress["of"] != (ours := optimizer.merge_steps if isinstance(optimizer, Merging) else 1):
+            raise ValueError(
+                f"The checkpoint {self._folder} was saved after {progress['steps']} of a gradient merge's "
+                f"{progress['of']} steps, but this optimizer merges {ours}. Give the same k_steps, or load "
+                "the model alone."
+            )
+        if isinstance(optimizer, Merging):
+            keys = merge["gradients"] if merge else {}
+            getters = {
+                p: self._want(keys[name], p) for name, p in own.items() if name in keys and type(p) is not Absent
+            }
+            self._changes.append(partial(_resume_merge, optimizer, progress, getters))
 
     def _check_group(self, optimizer: Optimizer, names: list[str], homes: dict[str, Any]) -> None:
         """Groups may be cut otherwise than they were, as long as no parameter's settings change by it."""
@@ -180,6 +200,15 @@ def _copy_into(tensor: torch.Tensor, get: Callable[[], torch.Tensor]) -> None:
 def _set_state(optimizer: Optimizer, parameter: torch.Tensor, get: Callable[[], Any]) -> None:
     # Not through load_state_dict, which would copy everything and round float32 state to its parameter's type.
     optimizer.state[parameter] = get()
+
+
+def _resume_merge(
+    optimizer: Merging, progress: dict[str, Any] | None, getters: dict[nn.Parameter, Callable[[], torch.Tensor]]
+) -> None:
+    sums = {parameter: torch.empty_like(parameter) for parameter in getters}
+    for parameter, get in getters.items():
+        _copy_into(sums[parameter], get)
+    optimizer.resume_merge(progress, sums)
 
 
 def _update_group(group: dict[str, Any], get: Callable[[], dict[str, Any]]) -> None:

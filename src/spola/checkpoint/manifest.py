@@ -126,6 +126,8 @@ def merge(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         fields = record["fields"]
         if content["optimizer"] and fields["optimizer"]:
             content["optimizer"]["state"] = fields["optimizer"]["state"] | content["optimizer"]["state"]
+            for ours, theirs in zip(*(one["optimizer"].get("merges", []) for one in (content, fields)), strict=True):
+                ours["gradients"] |= theirs["gradients"]
         if odd := fields["model"].keys() ^ content["model"].keys():
             raise ValueError(
                 f"Only one of ranks {records[0]['rank']} and {record['rank']} has {min(odd)} in its model, "

@@ -18,6 +18,7 @@ class _Unsaved(Reader):
     def __init__(self, contents: Contents) -> None:
         self.folder: Any = "The run"
         self.manifest, self._held = contents.fields, {key: tensor for key, (tensor, _) in contents.tensors.items()}
+        self._held |= contents.elsewhere
         self.tensors = {key: {"dtype": DTYPE_NAMES[one.dtype], "shape": one.shape} for key, one in self._held.items()}
 
     def read(self, key: str, share: LocalPart | None = None) -> torch.Tensor:

@@ -3,9 +3,12 @@
 import ctypes
 import itertools
 import mmap
+import os
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -14,14 +17,22 @@ _POPULATED_AT_ONCE = 2 << 20  # Other threads cannot map or unmap memory meanwhi
 
 
 def _allocate(nbytes: int, pinned: bool) -> torch.Tensor:
-    if pinned:
-        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     # After a DataLoader's fork the next snapshot would copy every page first, unless the child gets none of them.
     for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
         with suppress(OSError):  # Only advice: the kernel may not know it.
             memory.madvise(advice)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    result = torch.frombuffer(lease := memoryview(memory), dtype=torch.uint8)
+    if pinned:  # torch's own pinned memory comes in powers of two.
+        runtime: Any = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(result.data_ptr(), nbytes, 0))
+        weakref.finalize(lease, _unpin, runtime, result.data_ptr(), os.getpid(), memory).atexit = False
+    return result
+
+
+def _unpin(runtime: Any, address: int, owner: int, _memory: mmap.mmap) -> None:
+    if os.getpid() == owner:
+        runtime.cudaHostUnregister(address)
 
 
 def _populate(memory: torch.Tensor) -> None:
@@ -30,6 +41,14 @@ def _populate(memory: torch.Tensor) -> None:
     for start in range(0, len(memory), _POPULATED_AT_ONCE):
         length = min(_POPULATED_AT_ONCE, len(memory) - start)
         advise(ctypes.c_void_p(memory.data_ptr() + start), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Small tensors on the CPU, with one wait for each GPU, and not one for each tensor."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(gpu).synchronize()
+    return copies
 
 
 class Snapshot:

@@ -1,7 +1,7 @@
 """Names for a model's and an optimizer's contents that do not depend on wrappers or on the layout."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -10,6 +10,18 @@ from torch.optim import Optimizer
 from spola.compat.tensors import CHECKPOINTED_CHILD, COMPILED_CHILD
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
+
+
+@runtime_checkable
+class Merging(Protocol):
+    """An optimizer that adds up the gradients of several steps. Both methods are collective."""
+
+    merge_steps: int
+
+    def merge_so_far(self) -> tuple[dict[str, Any], dict[nn.Parameter, torch.Tensor]] | None:
+        """How far it has got, as JSON, and the sums over all ranks. None between updates."""
+
+    def resume_merge(self, progress: dict[str, Any] | None, sums: dict[nn.Parameter, torch.Tensor]) -> None: ...
 
 
 def _wrapped_child(module: nn.Module) -> str | None:

@@ -46,7 +46,11 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def write_tensors(
-    folder: Folder, name: str, shapes: Mapping[str, torch.Tensor], tensors: Iterable[tuple[str, torch.Tensor]]
+    folder: Folder,
+    name: str,
+    shapes: Mapping[str, torch.Tensor],
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    metadata: Mapping[str, str] = {},
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Writes `tensors`, which come in the order of `shapes` and match them in shape and type.
 
@@ -60,7 +64,7 @@ def write_tensors(
         outline = shapes[key]
         start, end = end, end + outline.nbytes
         entries[key] = {"dtype": DTYPE_NAMES[outline.dtype], "shape": outline.shape, "data_offsets": [start, end]}
-    text = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    text = json.dumps({"__metadata__": {"format": "pt", **metadata}} | entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     places: dict[str, dict[str, Any]] = {}

@@ -14,9 +14,11 @@ from torch.distributed.tensor import DTensor
 from spola.checkpoint.base_model import FrozenWeights
 from spola.checkpoint.local_blocks import LocalPart, LocalParts, local
 from spola.checkpoint.manifest import SPREAD, UNFINISHED, encode
-from spola.checkpoint.state_names import NamedModel, Optimizers, algorithm, innermost, listed
+from spola.checkpoint.snapshot import to_host
+from spola.checkpoint.state_names import Merging, NamedModel, Optimizers, algorithm, innermost, listed
 from spola.checkpoint.tensorfile import DTYPE_NAMES, checksum
 from spola.group.team import Team
+from spola.models.absent import is_elsewhere
 from spola.models.lora.adapters import describe_adapters, rewriting_initialisers
 from spola.resharding import Block
 from spola.storage.folder import FAILURES, Folder
@@ -34,8 +36,11 @@ class Contents:
     def __init__(self, named: NamedModel, optimizers: Optimizers, team: Team, left_out: Container[str]) -> None:
         self._team, self._parts = team, LocalParts(team.global_rank)
         self.shard_names, self._left_out = self._parts.shard_names, left_out
+        self._names = named.names
         self._keys: dict[int, str] = {}
         self.tensors: dict[str, tuple[torch.Tensor, LocalPart]] = {}
+        self.elsewhere: dict[str, torch.Tensor] = {}
+        """The model's tensors that another pipeline stage saves."""
         self._own: set[str] = set()  # Keys that no other rank has.
         self.fields: dict[str, Any] = {
             "model": {name: self._model_value(name, value) for name, value in named.values.items()},
@@ -62,6 +67,9 @@ class Contents:
             return encode(value, f"model/{name}", self._store)
         if name in self._left_out:
             return {"$base": list(value.shape)}
+        if is_elsewhere(value):
+            self.elsewhere[key := f"model/{self._names[id(value)]}"] = value
+            return {"$tensor": key}
         if id(value) not in self._keys:
             self._keys[id(value)] = self._store(f"model/{name}", value)
         return {"$tensor": self._keys[id(value)]}
@@ -88,6 +96,12 @@ class Contents:
                     states[name] = encode(state, f"optimizer/{name}", self._store)
         return {"groups": groups, "state": states}
 
+    def add_merge(self, named: NamedModel, progress: dict[str, Any], sums: Mapping[nn.Parameter, torch.Tensor]) -> None:
+        """A gradient merge that is under way."""
+        by_name = {named.name_of(parameter): gradient for parameter, gradient in sums.items()}
+        keys = {name: self._store(f"gradient/{name}", gradient) for name, gradient in by_name.items()}
+        self.fields["optimizer"].setdefault("merges", []).append({"progress": progress, "gradients": keys})
+
     def outline(self) -> Outline:
         """The tensors that other ranks may hold too."""
         shared = ((key, *self.tensors[key]) for key in sorted(self.tensors.keys() - self._own))
@@ -95,13 +109,12 @@ class Contents:
 
     def samples(self) -> list[tuple[str, str, list[float]]]:
         """Each parameter's key, shard and a few values, by which to see whether replicas do hold the same."""
-        samples = []
-        for key in sorted(set(self._keys.values()) - self._buffers):
-            tensor, share = self.tensors[key]
-            if (values := local(tensor)).is_contiguous():
-                few = values.view(-1)[:: values.numel() // 8 + 1].tolist()
-                samples.append((key, self.shard_names[share.number], [value.real for value in few]))
-        return samples
+        parts = {key: local(self.tensors[key][0]) for key in sorted(set(self._keys.values()) - self._buffers)}
+        few = {key: one.view(-1)[:: one.numel() // 8 + 1].real for key, one in parts.items() if one.is_contiguous()}
+        return [
+            (key, self.shard_names[self.tensors[key][1].number], values.tolist())
+            for key, values in zip(few, to_host(list(few.values())), strict=True)
+        ]
 
     def blocks_to_write(self, replicas_of: Callable[[str], Sequence[int]]) -> list[tuple[str, Block, torch.Tensor]]:
         """Deals each share to the one of its replicas that has had least so far. They all work out the same deal."""
@@ -149,12 +162,15 @@ def plan_writes(
 ) -> WritePlan:
     """Collective. Only the first rank calls `files` and marks `folder`, after it has found nothing else wrong."""
     left_out, changed = frozen.compare(model, optimizer) if frozen else ((), ())
+    merges = [one.merge_so_far() for one in listed(optimizer) if isinstance(one, Merging)]
     with team.together(FAILURES) as said:
         if not isinstance(state, Mapping | None):
             raise ValueError(f"The state is a {type(state).__name__}, but must be a dict.")
         head = {"state": encode(state or {}, "state")} | ({"base": frozen.entry} if frozen else {})
         contents = Contents(named := NamedModel(model), optimizer, team, left_out)
         contents.fields = head | contents.fields
+        for merge in filter(None, merges):
+            contents.add_merge(named, *merge)
         if adapters := list(describe_adapters(named.module, named.name_of)):
             trained = {name for name, value in named.values.items() if getattr(value, "requires_grad", False)}
             others = trained.difference(*((one["A"], one["B"]) for one in adapters))

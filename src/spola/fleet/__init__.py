@@ -20,6 +20,7 @@ from spola.fleet.job import (
     worker_index as worker_index,
     worker_num as worker_num,
 )
+from spola.fleet.micro_batches import forward_backward as forward_backward, own_parameters as own_parameters
 from spola.fleet.model import distributed_model as distributed_model, load_model as load_model
 from spola.fleet.multislot import Bags as Bags, Slot as Slot
 from spola.fleet.optimizer import (
@@ -37,6 +38,7 @@ from spola.fleet.state import (
     data_index as data_index,
     data_num as data_num,
     device as device,
+    full_tensor as full_tensor,
     init as init,
     loss_scale as loss_scale,
 )

@@ -36,7 +36,7 @@ class SparseEmbedding(nn.Module):
             table = fleet.SparseEmbedding("items", 8, optimizer="adagrad", lr=0.05)
             model = fleet.distributed_model(torch.nn.Sequential(table, torch.nn.Linear(8, 1)))
             optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()))
-            optimizer.minimize(model(torch.tensor([7, 2**62, -3])).square().mean())
+            optimizer.minimize(model(torch.tensor([7, 2**62, -3], device=fleet.device())).square().mean())
             fleet.save_tables("tables")
             fleet.stop_worker()
     """

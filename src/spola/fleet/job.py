@@ -1,6 +1,8 @@
 """The job that this process has joined: its role, its process groups, and who is who."""
 
+import atexit
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -117,6 +119,10 @@ def enter(role_maker: RoleMaker | None = None, is_collective: bool = False) -> N
     if everyone is not None:
         everyone.barrier().wait()  # The store must outlast everybody's use of it.
     _job = Job(place, dist.group.WORLD, everyone)
+    if store is not None and everyone is None and torch.cuda.is_available():
+        # A thread of Gloo's that has yet to let go of its last tensors would abort the exit. Destroying the group here
+        # could wait for ever for NCCL.
+        atexit.register(time.sleep, 0.1)
 
 
 def leave() -> None:

@@ -1,6 +1,7 @@
 """`fleet.distributed_model` and `fleet.load_model`."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ from spola.exchange import Exchange
 from spola.fleet import worker
 from spola.fleet.state import state
 from spola.parallel.build import build
+from spola.parallel.pipeline.schedule import Pipeline
 from spola.parallel.plan.tensor_plan import TensorPlan
 from spola.parallel.weights import Source
 from spola.parallel.weights.given import Given, agree_on_model
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Model = TypeVar("Model", bound=nn.Module)
-_MARK = "_spola_distributed"
+_MARK, _PIPELINE = "_spola_distributed", "_spola_pipeline"
 
 
 def distributed_model(model: Model, *, tensor_plan: TensorPlan | None = None) -> Model:
@@ -28,7 +30,8 @@ def distributed_model(model: Model, *, tensor_plan: TensorPlan | None = None) ->
 
     Every rank passes the same model, whole; all start from the values of rank 0. From here on they must run forward
     and backward equally often, and backward ends with the gradient of the mean of the data ranks' losses. Names and
-    shapes stay as they were; a parameter that is cut becomes a DTensor.
+    shapes stay as they were; a parameter that is cut becomes a DTensor. With `pp_degree`, the parameters of other
+    stages have no values, and the model runs only through `forward_backward`.
 
     With `mp_degree`, `tensor_plan` gives a style, such as "colwise" or "rowwise", for each pattern of module names. By
     default it is the model's own `tp_plan`. A model from `load_model` is distributed already, and comes back as it is.
@@ -42,7 +45,7 @@ def distributed_model(model: Model, *, tensor_plan: TensorPlan | None = None) ->
         model = torch.nn.Sequential(torch.nn.Linear(8, 16), spola.MoE(16, 32, num_experts=4, top_k=2))
         model = fleet.distributed_model(model)
         optimizer = fleet.distributed_optimizer(torch.optim.AdamW(model.parameters()))
-        model(torch.randn(5, 8)).square().mean().backward()
+        model(torch.randn(5, 8, device=fleet.device())).square().mean().backward()
         optimizer.step()
     """
     if not isinstance(model, nn.Module):
@@ -51,7 +54,13 @@ def distributed_model(model: Model, *, tensor_plan: TensorPlan | None = None) ->
     if vars(model).get(_MARK) == (id(model), id(mesh), recipe) and tensor_plan is None:
         return model
     _require_whole(model)
-    if mesh.degrees.ranks > 1:
+    if mesh.device.type == "cpu" and any(parameter.is_cuda for parameter in model.parameters()):
+        warnings.warn(
+            "The model is on a GPU, but the process group is for CPUs, so it moves to the CPU. Make the group with "
+            "'cpu:gloo,cuda:nccl', or with 'cpu:gloo,cuda:gloo' if ranks share a GPU.",
+            stacklevel=2,
+        )
+    if mesh.degrees.world > 1:
         agree_on_model(model)
     _build(Given(model), tensor_plan)
     return model
@@ -100,10 +109,19 @@ def _build(source: Source, tensor_plan: TensorPlan | None, *steps: Callable[[Any
             step(model)
 
     recipe, mesh = state().recipe, state().mesh
-    built = build(source, recipe, mesh, prepare=prepare, tensor_plan=tensor_plan, factor=1 / mesh.data_size)
+    built = build(source, recipe, mesh, prepare=prepare, tensor_plan=tensor_plan, averages=True)
     state().models[built.gradients] = recipe
     vars(built.module)[_MARK] = id(built.module), id(mesh), recipe
+    vars(built.module)[_PIPELINE] = built.pipeline
     return built.module
+
+
+def pipeline_of(model: nn.Module) -> Pipeline:
+    """That of a distributed model, which may lie inside a wrapper."""
+    found: Pipeline | None = next((vars(one)[_PIPELINE] for one in model.modules() if _PIPELINE in vars(one)), None)
+    if found is None:
+        raise ValueError(f"This {type(model).__name__} is not distributed. Pass what fleet.distributed_model gives.")
+    return found
 
 
 def _require_whole(model: nn.Module) -> None:
@@ -116,7 +134,7 @@ def _require_whole(model: nn.Module) -> None:
         if any(isinstance(value, Exchange) and len(value.placement) > 1 for value in vars(module).values()):
             raise ValueError(
                 f"{name or 'The model'} has an Exchange of its own, so its experts differ by rank, and would be "
-                "overwritten with those of rank 0. Use spola.MoE, or sum the other gradients yourself."
+                "overwritten with those of rank 0. Use spola.Experts, or sum the other gradients yourself."
             )
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:

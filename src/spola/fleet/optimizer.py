@@ -54,8 +54,7 @@ class DistributedOptimizer(Optimizer):
             self._apply()
             self._merged, self._loss_is_scaled, self._settled_at = 0, False, None
         else:
-            for model in self._update.models:
-                model.hold(parameter for parameter in self._update.parameters if parameter in model.parameters)
+            self._hold()
             self._worker.hold()
             self._merged += 1
         self._announce()
@@ -123,6 +122,38 @@ class DistributedOptimizer(Optimizer):
             self.param_groups.pop()
             raise
         self._announce()
+
+    @property
+    def merge_steps(self) -> int:
+        """The calls of `step` that make one update."""
+        return self._recipe.merge_steps
+
+    def merge_so_far(self) -> tuple[dict[str, Any], dict[nn.Parameter, Tensor]] | None:
+        """For a checkpoint: how far a gradient merge has got, and its sums over all ranks. Collective."""
+        if not self._merged or job.has_servers():  # There, each worker has sums of its own.
+            return None
+        for model in self._update.models:
+            model.sum_now()
+        sums = {parameter: parameter.grad for parameter in self._update.parameters if parameter.grad is not None}
+        self._hold()
+        return {"steps": self._merged, "of": self.merge_steps, "loss_is_scaled": self._loss_is_scaled}, sums
+
+    def resume_merge(self, progress: dict[str, Any] | None, sums: dict[nn.Parameter, Tensor]) -> None:
+        """Takes up what `merge_so_far` gave, in any layout, and drops a merge of its own. Collective."""
+        if job.has_servers() or not (progress or self._merged):
+            return
+        for model in self._update.models:
+            model.sum_now()
+        for parameter in self._update.parameters:
+            parameter.grad = sums.get(parameter)
+        self._hold()
+        self._merged, self._loss_is_scaled = (progress["steps"], progress["loss_is_scaled"]) if progress else (0, False)
+        self._settled_at = None
+        self._announce()
+
+    def _hold(self) -> None:
+        for model in self._update.models:
+            model.hold(parameter for parameter in self._update.parameters if parameter in model.parameters)
 
     @property
     def _ends_merge(self) -> bool:
@@ -198,7 +229,7 @@ def distributed_optimizer(
         model = spola.fleet.distributed_model(torch.nn.Linear(8, 1))
         optimizer = spola.fleet.distributed_optimizer(torch.optim.AdamW(model.parameters()), max_grad_norm=1.0)
         for _ in range(3):
-            optimizer.minimize(model(torch.randn(4, 8)).square().mean())
+            optimizer.minimize(model(torch.randn(4, 8, device=spola.fleet.device())).square().mean())
             optimizer.clear_grad()
     """
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):

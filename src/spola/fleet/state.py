@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
+from spola.compat.dtensor import whole
 from spola.fleet import job
 from spola.fleet.job import RoleMaker
 from spola.group.team import team_of
@@ -68,7 +69,8 @@ def init(
     strategy = DistributedStrategy() if strategy is None else strategy
     recipe, _ = _read(strategy)
     job.enter(role_maker, is_collective)
-    may_use_gpus = not dist.is_initialized() or "nccl" in dist.get_backend_config()  # The user's group decides.
+    # The user's group decides. Plain "gloo" takes CUDA tensors too, but does not ask for them.
+    may_use_gpus = not dist.is_initialized() or "nccl" in dist.get_backend_config() or "cuda:" in dist.get_backend()
     device_type = "cuda" if job.is_worker() and torch.cuda.is_available() and may_use_gpus else "cpu"
     if job.has_servers():  # Workers end at different times, so the servers' side averages their dense gradients.
         _fit(recipe)
@@ -89,7 +91,7 @@ def state() -> State:
 
 
 def data_index() -> int:
-    """Which share of a batch this rank takes, from 0. Tensor-parallel peers take the same one.
+    """Which share of a batch this rank takes, from 0. Tensor-parallel peers take the same one, as do all stages.
 
     Example:
         spola.fleet.init(is_collective=True)
@@ -108,6 +110,20 @@ def device() -> torch.device:
     return state().mesh.device
 
 
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor as a plain tensor with all its values, and any other as it is. Differentiable, and collective.
+
+    It lets one expression serve parameters that are cut and those that are not, on any layout.
+
+    Example:
+        spola.fleet.init(is_collective=True)
+        model = spola.fleet.distributed_model(spola.MoE(16, 32, num_experts=4, top_k=2))
+        penalty = sum(spola.fleet.full_tensor(weight.square().sum()) for weight in model.parameters())
+        (model(torch.randn(5, 16, device=spola.fleet.device())).square().mean() + 1e-4 * penalty).backward()
+    """
+    return whole(tensor)
+
+
 def loss_scale(count: int | torch.Tensor) -> float:
     """The factor for each summed loss of an update that makes its step follow the mean over all ranks' labels.
 
@@ -118,6 +134,7 @@ def loss_scale(count: int | torch.Tensor) -> float:
         spola.fleet.init(is_collective=True)
         model = spola.fleet.distributed_model(torch.nn.Linear(8, 3))
         x, labels = torch.randn(4, 8), torch.tensor([0, 2, -100, 1] if dist.get_rank() else [-100] * 4)
+        x, labels = x.to(spola.fleet.device()), labels.to(spola.fleet.device())
         scale = spola.fleet.loss_scale((labels != -100).sum())
         (torch.nn.functional.cross_entropy(model(x), labels, reduction="sum") * scale).backward()
     """

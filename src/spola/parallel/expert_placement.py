@@ -36,7 +36,7 @@ def expert_loads(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     Example:
         spola.fleet.init(is_collective=True)
         layer = spola.fleet.distributed_model(spola.MoE(16, 32, num_experts=8, top_k=2))
-        layer(torch.randn(10, 16))
+        layer(torch.randn(10, 16, device=spola.fleet.device()))
         print(spola.expert_loads(layer)["experts"])
     """
     loads = {}
@@ -60,7 +60,7 @@ def place_experts(model: nn.Module, placement: Lists | Mapping[str, Lists] | Non
         strategy.hybrid_configs = {"ep_degree": 2}
         spola.fleet.init(is_collective=True, strategy=strategy)
         layer = spola.fleet.distributed_model(spola.MoE(16, 32, num_experts=8, top_k=2)).eval()
-        x = torch.randn(100, 16)
+        x = torch.randn(100, 16, device=spola.fleet.device())
         before = layer(x)
         loads = spola.expert_loads(layer)
         spola.place_experts(layer, {name: spola.balance(rows, ranks=2, spare=2) for name, rows in loads.items()})

@@ -7,16 +7,25 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Degrees:
-    """There are data x sharding x tensor ranks, and tensor peers are neighbours. `expert` cuts the same ranks anew."""
+    """A stage has data x sharding x tensor ranks, and tensor peers are neighbours. `expert` cuts the same ranks anew.
+
+    The `pipeline` stages follow each other in the order of the ranks, so that a stage keeps to few hosts.
+    """
 
     data: int = 1
     sharding: int = 1
     tensor: int = 1
     expert: int = 1
+    pipeline: int = 1
 
     @property
     def ranks(self) -> int:
+        """Those of one stage."""
         return self.data * self.sharding * self.tensor
+
+    @property
+    def world(self) -> int:
+        return self.pipeline * self.ranks
 
     @property
     def data_ranks(self) -> int:
@@ -41,7 +50,8 @@ class Degrees:
         return self.expert_replicas // self.expert_sharding, self.expert_sharding, self.expert
 
     def __str__(self) -> str:
-        return f"data {self.data} x sharding {self.sharding} x tensor {self.tensor}, experts over {self.expert}"
+        stages = f"{self.pipeline} stages of " * (self.pipeline > 1)
+        return f"{stages}data {self.data} x sharding {self.sharding} x tensor {self.tensor}, experts over {self.expert}"
 
 
 def nearest_divisors(wanted: int, number: int) -> str:
@@ -53,7 +63,8 @@ def nearest_divisors(wanted: int, number: int) -> str:
 def _require_divisor(kind: str, degree: int, number: int, what: str) -> None:
     if degree < 1 or number % degree:
         raise ValueError(
-            f"The {kind} size is {degree}, but it must divide {what}: use {nearest_divisors(degree, number)}."
+            f"The {kind} size is {degree}, but it must divide {what}: use {nearest_divisors(degree, number)}"
+            f"{', or more ranks' * (degree > number)}."
         )
 
 
@@ -84,10 +95,15 @@ class Recipe:
     """Counts only in float16."""
     merge_steps: int = 1
     merge_average: bool = True
+    pipeline: int = 1
 
     def degrees(self, ranks: int) -> Degrees:
         """The degrees on `ranks` ranks."""
         everyone = f"the {ranks} ranks" if ranks > 1 else "the 1 rank"
+        _require_divisor("pipeline-parallel", self.pipeline, ranks, everyone)
+        if self.pipeline > 1:
+            ranks //= self.pipeline
+            everyone = f"the {ranks} rank{'s' * (ranks > 1)} of each of {self.pipeline} stages"
         data, sharding, tensor = self.data, self.sharding, self.tensor
         expert = ranks if self.expert is None else self.expert
         _require_divisor("expert-parallel", expert, ranks, everyone)
@@ -103,4 +119,4 @@ class Recipe:
                 f"The data-parallel size is {data}, but data x sharding {sharding} x tensor {tensor} must make "
                 f"{everyone}: use {left // sharding}, or leave it out."
             )
-        return Degrees(left // sharding, sharding, tensor, expert)
+        return Degrees(left // sharding, sharding, tensor, expert, self.pipeline)

@@ -8,13 +8,12 @@ from spola.parallel.recipe import LossScaling, Recipe
 from spola.strategy.section import Section
 from spola.strategy.strategy import DistributedStrategy, fields_of
 
-_PIPELINE, _SEQUENCE, _SEARCH = "pipeline stages", "a cut of the sequence", "a layout found by search"
+_SEQUENCE, _SEARCH = "a cut of the sequence", "a layout found by search"
 _IN_HYBRID = "a degree in this place; give it in hybrid_configs"
 # What a field asks for, where anything but its default would change the result or the layout.
 _REFUSED = {
-    "pipeline": _PIPELINE,
-    "hybrid_configs.pp_degree": _PIPELINE,
-    "sharding_configs.pp_degree": _PIPELINE,
+    "sharding_configs.pp_degree": _IN_HYBRID,
+    "pipeline_configs.schedule_mode": "another schedule than 1F1B",
     "hybrid_configs.sep_degree": _SEQUENCE,
     "hybrid_configs.cp_degree": _SEQUENCE,
     "hybrid_configs.cp_sharding_degree": _SEQUENCE,
@@ -37,7 +36,7 @@ _REFUSED = {
     "auto": _SEARCH,
     "semi_auto": _SEARCH,
     "auto_search": _SEARCH,
-    "mode": "a pipeline or mixed hardware",
+    "mode": "a graph that Paddle cuts, or mixed hardware",
     "heter_ccl_mode": "mixed hardware",
     "is_fl_ps_mode": "federated learning",
     "with_coordinator": "federated learning",
@@ -106,7 +105,11 @@ def _degrees(fields: _Fields) -> dict[str, Any]:
     tensor = _either(
         fields, "hybrid_configs.mp_degree", "tensor_parallel", "tensor_parallel_configs.tensor_parallel_degree"
     )
+    stages = fields.degree("hybrid_configs.pp_degree")
+    if fields.read("pipeline") and stages is None:
+        raise ValueError("pipeline is on, but the number of stages is not given. Set hybrid_configs.pp_degree.")
     return {
+        "pipeline": stages or 1,
         "data": fields.degree("hybrid_configs.dp_degree"),
         "sharding": sharding,
         "tensor": tensor or 1,

@@ -5,6 +5,7 @@ between a layer that is cut by rows and the layers cut by columns that feed it.
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 _ENDS, _NEEDS_WHOLE = "spola: sums the peers' gradients", "spola: needs a whole gradient"
+_SUMS = "spola: sums its parameters' gradients"
 
 
 def mark_summed(tensor: Tensor) -> Tensor:
@@ -58,9 +60,17 @@ class PartialGradients:
             if node not in seen:
                 seen.add(node)
                 edges += node.next_functions
-                self._sum_gradient(getattr(node, "variable", None))
+                self._sum_gradients(node)
 
-    def _sum_gradient(self, leaf: object) -> None:
-        if isinstance(leaf, nn.Parameter) and not isinstance(leaf, DTensor) and leaf not in self._summed:
-            self._summed.add(leaf)
-            leaf.register_hook(self._total)
+    def _sum_gradients(self, node: Any) -> None:
+        """On their way from this node, and not at the parameter, which a penalty reaches whole on every peer."""
+        leaves = [getattr(following, "variable", None) for following, _ in node.next_functions]
+        is_own = [isinstance(x, nn.Parameter) and not isinstance(x, DTensor) and x not in self._summed for x in leaves]
+        if any(is_own) and _SUMS not in node.metadata:
+            node.metadata[_SUMS] = True
+            node.register_hook(partial(self._totals, is_own))
+
+    def _totals(self, is_own: list[bool], grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(
+            self._total(one) if own and one is not None else one for own, one in zip(is_own, grads, strict=True)
+        )

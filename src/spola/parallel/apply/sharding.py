@@ -1,37 +1,51 @@
 """Hands a model's sharded parameters to FSDP2, which gathers them for each block and scatters their gradients."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from spola.compat.distributed import finish_backward
 from spola.compat.dtensor import as_part_of, like, values
 from spola.compat.tensors import is_view, tree_any_only, tree_leaves, tree_map_only
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan import ModelPlan
 from spola.parallel.plan.blocks import declared_blocks, find_blocks
 from spola.parallel.plan.cuts import Cut
+from spola.parallel.recipe import Recipe
 from spola.parallel.weights.cutting import replace_parameters, sharding_mesh
 
+_ALIASES = "gathered_with_the_root"
 _SCATTERS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # Not in torch 2.11.
 
 
 class Sharding:
-    """Takes a model whose parameters have been cut. Their gradients become `factor` times the sum over the ranks.
+    """Takes a model whose parameters have been cut. Their gradients become the ranks' sum times their `factors`.
 
     Between steps a rank holds only its shards. At stage 3 it gathers a block for forward and again for backward; at
     stage 2 it keeps the block from one to the other; stage 1 also keeps whole gradients while they accumulate.
+
+    The parameters that are named in `narrow` are gathered in the recipe's 16-bit type. FSDP2 has one type for a block,
+    so if it has such, its others stay float32 by being gathered with the root.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh, plan: ModelPlan, stage: int, factor: float) -> None:
-        self._stage, self._mesh = stage, mesh
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        plan: ModelPlan,
+        recipe: Recipe,
+        factors: Mapping[str, float],
+        narrow: Set[str],
+    ) -> None:
+        self._stage, self._mesh = recipe.sharding_stage, mesh
+        policy = MixedPrecisionPolicy(getattr(torch, recipe.amp or "float32"), torch.float32, cast_forward_inputs=False)
         cuts, experts = plan.cuts, [layer.module for layer in plan.layers.values()]
         self.on_gradient: Callable[[nn.Parameter], None] = lambda _: None
         """Is told of a sharded parameter whenever its gathered form has received a gradient."""
@@ -43,22 +57,35 @@ class Sharding:
         replace_parameters(model, lambda name, p: _stand_in(p, cuts[name], mesh) if name in shards else p)
         cut_of: dict[Tensor, Cut] = {p: cuts[name] for name, p in model.named_parameters() if name in shards}
         self._units: dict[Any, list[str]] = {}
-        for unit, names in _units(model, experts, cut_of).items():
+        wide: set[Tensor] = {p for name, p in model.named_parameters() if narrow and name not in narrow}
+        for unit, names in _units(model, experts, cut_of, wide).items():
             own = {unit.get_parameter(name) for name in names}
             whole = mesh.sharded_experts if unit in experts else mesh.dense
             assert whole is not None
             unit.register_forward_hook(_copy_views)
-            if not _SCATTERS_UNUSED:
+            is_narrow = bool(narrow and own and own.isdisjoint(wide))
+            if not _SCATTERS_UNUSED or (is_narrow and self._stage == 1):  # Its own zeros would not be float32 there.
                 unit.register_forward_hook(partial(_zero_before_backward, names))
-            self._hand_over(unit, sharding_mesh(whole), {p: cut_of[p] for p in own}, stage == 3 and unit is not model)
+            if unit is model:  # FSDP2 looks for the root's parameters only outside the other units.
+                model.add_module(_ALIASES, nn.ParameterList(map(model.get_parameter, names)))
+            fully_shard(
+                unit,
+                mesh=sharding_mesh(whole),
+                reshard_after_forward=self._stage == 3 and unit is not model,
+                shard_placement_fn=lambda parameter: Shard(cut_of[parameter].shard or 0),
+                ignored_params=set(unit.parameters()) - own,
+                mp_policy=policy if is_narrow else MixedPrecisionPolicy(),
+            )
             self._units[unit] = names
+        delattr(model, _ALIASES)
         replace_parameters(
             model, lambda name, p: nn.Parameter(like(p, shards.pop(name)), p.requires_grad) if name in shards else p
         )
         self.parameters = {p for name, p in model.named_parameters() if cuts[name].shard is not None}
 
+        factor_of = {parameter: factors[name] for name, parameter in model.named_parameters()}
         for number, (unit, names) in enumerate(self._units.items()):
-            unit.set_gradient_divide_factor(1 / factor)
+            unit.set_gradient_divide_factor(1 / factor_of[unit.get_parameter(names[0])] if names else 1.0)
             unit.set_force_sum_reduction_for_comms(True)  # Only NCCL has the scaled sum that it would take.
             if _SCATTERS_UNUSED:
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
@@ -76,19 +103,19 @@ class Sharding:
             unit.set_requires_gradient_sync(sync or self._stage > 1, recurse=False)
             unit.set_requires_all_reduce(sync, recurse=False)
 
+    def sum_now(self) -> None:
+        """Does for the gradients so far what the last backward pass of an update does."""
+        if not _SCATTERS_UNUSED and self._stage > 1 and self._mesh.degrees.data > 1:
+            raise ValueError(
+                "This needs torch 2.13 under sharding with replicas. Wait for the end of the gradient merge."
+            )
+        self.set_sync(True)
+        finish_backward(list(self._units)[-1])
+
     def reshard(self) -> None:
         """Drops gathered parameters, which an update would leave stale."""
         for unit in self._units:
             unit.reshard()
-
-    def _hand_over(self, unit: nn.Module, mesh: DeviceMesh, cuts: Mapping[Tensor, Cut], reshard: bool) -> None:
-        fully_shard(
-            unit,
-            mesh=mesh,
-            reshard_after_forward=reshard,
-            shard_placement_fn=lambda parameter: Shard(cuts[parameter].shard or 0),
-            ignored_params={parameter for parameter in unit.parameters() if parameter not in cuts},
-        )
 
     def _enter(self, number: int, own: Mapping[str, nn.Parameter], unit: nn.Module, _: object) -> None:
         self._order.append(number)
@@ -111,13 +138,17 @@ class Sharding:
                 )
 
 
-def _units(model: nn.Module, experts: list[nn.Module], cuts: Mapping[Tensor, Cut]) -> dict[nn.Module, list[str]]:
+def _units(
+    model: nn.Module, experts: list[nn.Module], cuts: Mapping[Tensor, Cut], wide: set[Tensor]
+) -> dict[nn.Module, list[str]]:
     """The modules that FSDP2 wraps, inner ones first, with the names of the parameters that each gathers."""
     places = Counter(_held(model))
     left, units = set(cuts), {}
     for unit in [*experts, *find_blocks(model), model]:
         inside = Counter(_held(unit))  # A weight that is tied to one outside is left to the root.
         own = {name: p for name, p in unit.named_parameters() if p in left and inside[p] == places[p]}
+        if unit is not model and not wide.issuperset(own.values()):
+            own = {name: parameter for name, parameter in own.items() if parameter not in wide}
         left -= set(own.values())
         if own or unit is model:
             units[unit] = list(own)

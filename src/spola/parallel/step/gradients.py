@@ -2,19 +2,23 @@
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from spola.compat.autograd import at_end_of_backward, fills_grad, in_backward
 from spola.compat.dtensor import like, values
 from spola.compat.tensors import multiply_each, tree_leaves
+from spola.kernels.grouped.accumulation import accumulating_into
 from spola.parallel.apply.sharding import Sharding
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan.cuts import Cut
+from spola.parallel.step.shared import SharedParameters
 from spola.tracing import traced
 
 BUCKET_BYTES = 25 << 20
@@ -71,23 +75,36 @@ def fill_buckets(parameters: Iterable[tuple[nn.Parameter, dist.ProcessGroup]]) -
 
 
 class Gradients:
-    """Hooks into a model, so that backward ends with `factor` times the sum of the data ranks' gradients.
+    """Hooks into a model, so that backward ends with the sum of the ranks' gradients, each times its one of `factors`.
 
     Buckets are summed as they fill, while backward goes on. `.grad` is the only state that counts, so it may be
     cleared in any of torch's ways. A parameter that no rank has used keeps a gradient of None.
     """
 
     def __init__(
-        self, model: nn.Module, mesh: Mesh, cuts: Mapping[str, Cut], factor: float, sharding: Sharding | None
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        cuts: Mapping[str, Cut],
+        factors: Mapping[str, float],
+        sharding: Sharding | None,
     ) -> None:
         self.sync = True
         """False lets backward passes add to this rank's own gradients, until one runs with True."""
+        self.overlaps = True
+        """False leaves all buckets until backward has ended."""
+        self.fuses_accumulation = False
+        """True lets kernels add to `.grad` themselves, which hides those gradients from a user's hooks."""
         self.passes = 0
         """How many backward passes have begun."""
         self.parameters = dict.fromkeys(model.parameters())
-        self._mesh, self._factor, self._sharding = mesh, factor, sharding
+        self._mesh, self._sharding = mesh, sharding
+        self._factors = {parameter: factors[name] for name, parameter in model.named_parameters()}
         sharded: Collection[Tensor] = () if sharding is None else sharding.parameters
-        self._copies = {p: _copies(cuts[name], mesh) for name, p in model.named_parameters() if p not in sharded}
+        whole = ((p, cuts[name]) for name, p in model.named_parameters() if p not in sharded)
+        self._copies = {parameter: _copies(cut, mesh) for parameter, cut in whole if not cut.is_absent}
+        self._fusable = [p for name, p in model.named_parameters() if not _may_be_summed_in_backward(cuts[name])]
+        self.shared = SharedParameters(model, mesh, cuts)
         self._signature: list[tuple[bool, torch.dtype]] = []
         self._hooked: set[Tensor] = set()
         self._buckets: list[Bucket] = []
@@ -106,11 +123,35 @@ class Gradients:
         """A copy of the model, such as a moving average, runs in the same layout but is not trained."""
         return self
 
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Around a backward pass. One that syncs needs autograd's hooks to start its buckets, as FSDP2 always does."""
+        fuses = self.fuses_accumulation and not self.sync and self._sharding is None
+        return accumulating_into(self._fusable if fuses else ())
+
     def hold(self, parameters: Iterable[nn.Parameter]) -> None:
         """Puts gradients out of the reach of `zero_grad`, until the next backward pass or `settle`."""
         for parameter in parameters:
             if parameter.grad is not None:
                 self._held[parameter], parameter.grad = parameter.grad, None
+
+    def sum_now(self) -> None:
+        """Makes `.grad` the sum so far over all ranks, within a gradient merge. Later passes add to it. Collective."""
+        self._give_back()
+        if not self._summed:
+            sync, self.sync = self.sync, True
+            if self._sharding is not None:
+                self._sharding.sum_now()
+            self._end()
+            self.sync = sync
+        self.shared.sum()
+
+    def reopen_stages(self) -> None:
+        """Before the backward passes of a pipeline, which end with `sum_stages` if they `sync`."""
+        self._give_back()
+        self.shared.reopen()
+
+    def sum_stages(self) -> None:
+        self.shared.sum()
 
     def settle(self) -> None:
         """Readies the model for an update."""
@@ -139,8 +180,22 @@ class Gradients:
         self._bucket_of = {member: index for index, bucket in enumerate(self._buckets) for member in bucket.members}
         for parameter in set(trained) - self._hooked:
             parameter.register_post_accumulate_grad_hook(self._on_gradient)
-            parameter.register_hook(self._begin)  # Should the loss reach it by another way than the model's results.
+        for parameter in {one for one in self.parameters if one.requires_grad} - self._hooked:
+            parameter.register_hook(partial(self._on_arrival, parameter))
             self._hooked.add(parameter)
+
+    def _on_arrival(self, parameter: nn.Parameter, gradient: Tensor | None) -> Tensor | None:
+        """A loss may reach a parameter by another way than the model's results, as a penalty does."""
+        if fills_grad():
+            self._begin()
+            self._used.add(parameter)
+        if (
+            isinstance(parameter, DTensor)
+            and isinstance(gradient, DTensor)
+            and gradient.placements != parameter.placements
+        ):
+            return gradient.redistribute(placements=parameter.placements)  # DTensor's operations choose their own.
+        return None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_forward(self, module: nn.Module, _args: object, output: Any) -> None:
@@ -160,7 +215,7 @@ class Gradients:
         if fills_grad():
             self._begin()
 
-    def _begin(self, _gradient: Tensor | None = None) -> None:
+    def _begin(self) -> None:
         if self._running:
             return
         self._running, self.passes = True, self.passes + 1
@@ -172,7 +227,7 @@ class Gradients:
             # What is left of earlier passes will be summed and scaled once more, so this undoes that beforehand.
             self._used = {parameter for parameter in self.parameters if parameter.grad is not None}
             for parameter, group in self._copies.items() if self._used else ():
-                scale_gradients([parameter], 1 / (self._factor * (1 if group is None else group.size())))
+                scale_gradients([parameter], 1 / (self._factors[parameter] * (1 if group is None else group.size())))
             self._summed = False
 
     def _on_gradient(self, parameter: nn.Parameter) -> None:
@@ -188,7 +243,7 @@ class Gradients:
         with torch.no_grad():
             self._buckets[index].take(parameter)
         # In one order on every rank. The last bucket has nothing left to overlap with.
-        while self._started < len(self._buckets) - 1 and not self._buckets[self._started].awaited:
+        while self.overlaps and self._started < len(self._buckets) - 1 and not self._buckets[self._started].awaited:
             self._buckets[self._started].start(in_background=True)
             self._started += 1
 
@@ -205,7 +260,8 @@ class Gradients:
         self._summed = True
         if self._mesh.degrees.ranks > 1:
             self._agree_on_unused()
-            scale_gradients([parameter for parameter in self._copies if parameter.requires_grad], self._factor)
+            for factor in set(self._factors.values()):
+                scale_gradients([p for p in self._copies if p.requires_grad and self._factors[p] == factor], factor)
 
     def _agree_on_unused(self) -> None:
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
@@ -218,6 +274,15 @@ class Gradients:
                 trained[index].grad = None
             elif trained[index].grad is None:
                 trained[index].grad = torch.zeros_like(trained[index])
+
+
+def held_by_earlier_stages(models: Iterable[Gradients]) -> set[Tensor]:
+    return {parameter for model in models for parameter in model.shared.copies}
+
+
+def _may_be_summed_in_backward(cut: Cut) -> bool:
+    """By `PartialGradients`, whose hooks see only what goes through autograd."""
+    return cut.degrees.tensor > 1 and cut.inner is None and not cut.expert and not cut.partial
 
 
 def _copies(cut: Cut, mesh: Mesh) -> dist.ProcessGroup | None:

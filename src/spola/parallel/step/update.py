@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from spola.compat.dtensor import spec_of, values
 from spola.parallel.mesh import Mesh
 from spola.parallel.recipe import Recipe
-from spola.parallel.step.gradients import Gradients, scale_gradients
+from spola.parallel.step.gradients import Gradients, held_by_earlier_stages, scale_gradients
 from spola.tracing import traced
 
 
@@ -50,7 +50,7 @@ class Update:
 
         Collective. `sums` (float64) rides on its one all-reduce, and is summed over all ranks in place.
         """
-        total = self._mesh.sum_all(torch.cat([self._own_square(), *([] if sums is None else [sums])]))
+        total = self._mesh.sum_world(torch.cat([self._own_square(), *([] if sums is None else [sums])]))
         if sums is not None:
             sums.copy_(total[1:])
         if limit < (norm := math.sqrt(total[0].item())) < math.inf:
@@ -105,7 +105,8 @@ class Update:
     def _own_square(self) -> Tensor:
         """[1]: this rank's share of the squared norm."""
         by_parts: dict[int, list[Tensor]] = {}
-        for gradient in (parameter.grad for parameter in self.parameters if parameter.grad is not None):
+        copies = held_by_earlier_stages(self.models)
+        for gradient in (p.grad for p in self.parameters if p.grad is not None and p not in copies):
             parts = spec_of(gradient).num_shards if isinstance(gradient, DTensor) else 1
             part = values(gradient).coalesce().values() if gradient.is_sparse else values(gradient)
             if part.numel():
@@ -113,7 +114,7 @@ class Update:
                 wide = torch.promote_types(part.dtype, torch.float32)
                 by_parts.setdefault(parts, []).append(torch.linalg.vector_norm(part, dim=-1, dtype=wide).flatten())
         square = torch.zeros(1, dtype=torch.float64, device=self._mesh.device)
-        for parts, rows in by_parts.items():  # Each part is on ranks / parts ranks.
+        for parts, rows in by_parts.items():  # Each part is on ranks / parts ranks of its stage.
             square += torch.cat(rows).double().square().sum() * (parts / self._mesh.degrees.ranks)
         return square
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
 from spola.compat.dtensor import as_part_of, values
+from spola.models.absent import absent_like
 from spola.parallel.mesh import Mesh
 from spola.parallel.plan.cuts import Cut
 
@@ -21,6 +22,8 @@ def sharding_mesh(whole: DeviceMesh, *inner: str) -> DeviceMesh:
 
 def apply_cut(parameter: Tensor, cut: Cut, mesh: Mesh) -> Tensor:
     """This rank's part of a parameter that is whole, or has its `gathered` cut of experts, or is cut already."""
+    if cut.is_absent:
+        return absent_like(parameter, mesh.device)
     grid, axis = (mesh.sharded_experts, "expert") if cut.expert else (mesh.dense, "tensor")
     if grid is not None and cut.shard is not None:
         target: DeviceMesh | None = sharding_mesh(grid, *[axis] * (cut.inner is not None))

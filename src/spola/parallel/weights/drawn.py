@@ -34,6 +34,9 @@ class Drawn:
             mark_initialised(tensor)  # That is quicker than drawing on meta.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             for name, tensor in tensors.items():
+                if name in cuts and cuts[name].is_absent:
+                    values[tensor] = apply_cut(tensor, cuts[name], mesh)
+                    continue
                 if name in cuts and (layer := expert_layer(model.get_submodule(name.rpartition(".")[0]))):
                     value = torch.empty(len(layer.held), *tensor.shape[1:], dtype=tensor.dtype, device="cpu")
                     for place, expert in enumerate(layer.held):

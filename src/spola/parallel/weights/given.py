@@ -1,12 +1,12 @@
 """A model that every rank holds whole, with its values."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from spola.group.team import team_of
 from spola.memory.tensors import describe
@@ -23,7 +23,10 @@ class Given:
         return self.model
 
     def fill(self, model: nn.Module, cuts: Mapping[str, Cut], mesh: Mesh) -> None:
-        copy_from_first_rank(model, mesh)
+        tensors = [*model.parameters(), *model.buffers()]
+        copy_from_first_rank(tensors, mesh.team.group(), mesh.device)
+        if mesh.column is not None:
+            copy_from_first_rank(tensors, mesh.column.down, mesh.device)
         # New parameters on every layout, so that an optimizer built too early is refused on a laptop as on a cluster.
         replace_parameters(model, lambda name, p: apply_cut(renewed(p, p.detach()), cuts[name], mesh))
 
@@ -36,10 +39,10 @@ def agree_on_model(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
-    """Gives a whole model the values of rank 0, wherever it lies. Collective."""
-    if mesh.degrees.ranks > 1:
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
-            carrier = tensor.detach().to(mesh.device).contiguous()
-            dist.broadcast(carrier, 0, group=mesh.team.group())
+def copy_from_first_rank(tensors: Iterable[Tensor], group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """Gives plain tensors the values of the group's first rank, wherever they lie. Collective."""
+    if group is not None and group.size() > 1:
+        for tensor in tensors:
+            carrier = tensor.detach().to(device).contiguous()
+            dist.broadcast(carrier, group=group, group_src=0)
             tensor.copy_(carrier)

@@ -1,7 +1,7 @@
-"""A saved transformers model, of which each rank reads only its own experts and keeps only its own part."""
+"""A saved transformers model, of which each rank reads only its stage and experts, and keeps only its own part."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,9 +70,10 @@ class Pretrained:
         # A converter of fused experts may look at the whole weight's shape, so those are cut when they arrive.
         sliced = {name for name, cut in cuts.items() if cut.expert} - layout.converted_whole()
         replace_parameters(model, lambda name, p: apply_cut(p, cuts[name].gathered, mesh) if name in sliced else p)
+        absent = {name for name, cut in cuts.items() if cut.is_absent}
         growing: set[str] = set()
         if self.vocabulary > self.config.get_text_config().vocab_size:  # The loader must expect the saved shapes.
-            growing = growing_parameters(small := meta_model(self.config, self.dtype), model)
+            growing = growing_parameters(small := meta_model(self.config, self.dtype), model) - absent
             replace_parameters(model, lambda name, p: small.get_parameter(name) if name in growing else p)
         model.generation_config = read_generation_config(self.name) or model.generation_config
         paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
@@ -87,10 +88,12 @@ class Pretrained:
             return apply_cut(parameter, cuts[name], mesh)
 
         source: list[str] | dict[str, Tensor] = files
-        filled: Collection[str] = ()
+        filled, skipped = absent & dict(model.named_parameters()).keys(), layout.keys_of(absent)
         if saved.packings or self.quantize:
             weights = QuantisedWeights(self.name, saved, model, self._cache(files, mesh), growing)
-            for name in (filled := weights.shapes):
+            skipped |= weights.taken
+            for name in (name for name in weights.shapes if name not in absent):
+                filled.add(name)
                 path, _, leaf = name.rpartition(".")
                 weight = self._read(weights, name, module := model.get_submodule(path), mesh)
                 # Sharding leaves a quantised weight whole.
@@ -100,8 +103,11 @@ class Pretrained:
                     else on_arrival(module, leaf, weight)
                 )
                 module.register_parameter(leaf, own)
-            source = weights.others()
-        if saved.format and not self.keeps_packed and mesh.team.rank == 0:
+        if skipped:
+            with saved.reading() as read:
+                source = {key: read(key) for key in saved.outlines if key not in skipped}
+        replace_parameters(model, lambda name, p: apply_cut(p, cuts[name], mesh) if name in absent else p)
+        if saved.format and not self.keeps_packed and mesh.is_first_rank:
             say(f"{self.name} is quantised ({saved.format.name}). So that its weights can train, they are widened.")
         with register_module_parameter_registration_hook(on_arrival):
             load_weights(model, self.name, source, mesh.device, self.dtype, layout.strays(self.config), filled)
@@ -109,7 +115,7 @@ class Pretrained:
     def _cache(self, files: list[str], mesh: Mesh) -> QuantisedCache | None:
         @functools.cache
         def announce(folder: str) -> None:
-            if mesh.team.rank == 0:
+            if mesh.is_first_rank:
                 say(f"Quantising {self.name} to {self.quantize}. The result is kept in {folder}")
 
         return self.quantize and QuantisedCache(files, self.quantize, announce)
