@@ -1,0 +1,1 @@
+"""Spola under transformers' Trainer and its subclasses, such as TRL's."""
