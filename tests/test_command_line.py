@@ -1,6 +1,7 @@
 """What holds for every command: limits, Ctrl-C, and text that stays text."""
 
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -150,3 +151,34 @@ def test_ctrl_c_while_the_command_loads_torch_prints_nothing(tmp_path):
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == (b"", 130)
+
+
+@pytest.mark.parametrize("command", ["train", "generate", "check", "export", "bench generate"])
+def test_help_explains_each_option_under_its_topic_with_its_true_default(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.split(), "--help"])
+    text = capsys.readouterr().out
+    assert "None" not in text
+    assert not re.search(r"(?m)^  --\S+( \S+)*\n(?! {3})", text), "an option has no help"
+    if command == "train":
+        topics = dict(re.findall(r"(?ms)^(\w[\w ]+):\n(.*?)\n(?:\n|\Z)", text))
+        assert "--global-batch N Samples in a step, over all ranks. Default: 16." in " ".join(
+            topics["Length and batch"].split()
+        )
+        assert re.findall(r"(?m)^  (--[\w-]+)", topics["Options"]) == ["--config", "--preview"]
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        ("train --learning-rate 1e-4", "--lr"),
+        ("train --batch-size=4", "--global-batch"),
+        ("train --output_dir x", "--out"),
+        ("train --epohcs 2", "--epochs"),
+        ("generate --model m --batch-size 4", "--batch"),
+    ],
+)
+def test_other_trainers_flags_get_a_hint(words, meant, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert f"Did you mean {meant}?" in capsys.readouterr().err

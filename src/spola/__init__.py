@@ -9,7 +9,7 @@ Example:
     fleet.init(is_collective=True, strategy=strategy)
     model = fleet.distributed_model(MoE(hidden=64, expert_hidden=128, num_experts=8, top_k=2))
     optimizer = fleet.distributed_optimizer(torch.optim.AdamW(model.parameters()))
-    for x in torch.randn(10, 4, 32, 64):
+    for x in torch.randn(10, 4, 32, 64, device=fleet.device()):
         optimizer.minimize((model(x) - x.sin()).square().mean() + 0.01 * model.balance_loss)
         optimizer.zero_grad()
 """
@@ -36,8 +36,11 @@ if TYPE_CHECKING:
         balance as balance,
     )
     from spola.group.errors import PeerError as PeerError
+    from spola.hf_trainer.mixin import TrainerMixin as TrainerMixin
     from spola.memory.pool import release_memory as release_memory
+    from spola.models.experts import Experts as Experts
     from spola.models.moe import MoE as MoE
+    from spola.models.routing.recording import record_routing as record_routing, replay_routing as replay_routing
     from spola.parallel.expert_placement import expert_loads as expert_loads, place_experts as place_experts
     from spola.resharding import (
         Layout as Layout,
@@ -54,7 +57,10 @@ _PUBLIC = {
     "exchange": ("Exchange", "Pending", "Quant", "Routed", "Stats", "balance"),
     "group.errors": ("PeerError",),
     "memory.pool": ("release_memory",),
+    "hf_trainer.mixin": ("TrainerMixin",),
+    "models.experts": ("Experts",),
     "models.moe": ("MoE",),
+    "models.routing.recording": ("record_routing", "replay_routing"),
     "parallel.expert_placement": ("expert_loads", "place_experts"),
     "resharding": ("Layout", "plan_reshard", "reshard", "reshard_into"),
 }
@@ -62,13 +68,26 @@ _HOMES = {name: f"spola.{module}" for module, names in _PUBLIC.items() for name 
 
 __all__ = list(_HOMES)
 
+
+def _lazy(module: str, function: str) -> Any:
+    return lambda *args, **kwargs: getattr(import_module(f"spola.{module}"), function)(*args, **kwargs)
+
+
 # At once if torch is loaded, and otherwise as soon as it is, so that the command's help need not wait for torch.
 after_import("torch", lambda _: import_module("spola.backend").register())
-# Likewise `DistributedConfig(ep_implementation="spola")`, whose code loads only if a model asks for it.
+# Likewise the options that transformers gains. Their code loads only if a model asks for it.
 after_import(
     "transformers.distributed.expert_parallel",
-    lambda module: module.EPImplementationInterface.register(
-        "spola", lambda *arguments: import_module("spola.parallel.plugin").implementation(*arguments)
+    lambda module: module.EPImplementationInterface.register("spola", _lazy("parallel.plugin", "implementation")),
+)
+after_import(
+    "transformers.integrations.moe",
+    lambda module: module.ExpertsInterface.register("spola", _lazy("models.experts_implementation", "forward")),
+)
+after_import(
+    "peft.tuners.lora.layer",
+    lambda module: _lazy("compat.peft_layers", "around_parameter_adapters")(
+        module.ParamWrapper, _lazy("models.experts_implementation", "adapting")
     ),
 )
 

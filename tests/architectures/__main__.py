@@ -36,7 +36,8 @@ def try_architecture(kind, cells):
         for cell in cells:
             try:
                 trials = trials or Trials(kind, Path(folder))
-                outcomes[cell] = CELLS[cell](trials) or table.PASS
+                is_refused = cell == "Replay" and outcomes.get("Step") == "not causal"  # No command is there to say so.
+                outcomes[cell] = outcomes["Step"] if is_refused else CELLS[cell](trials) or table.PASS
             except SystemExit as error:
                 has_begun = any(path.stat().st_size for path in Path(folder, cell.lower()).glob("metrics.jsonl"))
                 outcomes[cell] = (None if has_begun else table.refusal(str(error.code))) or f"FAILED: {error.code}"
@@ -50,12 +51,14 @@ def main():
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     parser.add_argument("--write", action="store_true", help="write the table, in place of comparing it")
+    parser.add_argument("--half", type=int, choices=(0, 1), help="take every second one, and compare only their rows")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     kinds, started, results = options.kinds or architectures(), time.monotonic(), {}
+    kinds = kinds if options.half is None else kinds[options.half :: 2]
     for kind in kinds:
         class_of(kind)
     gc.freeze()  # Or each collection in a child would copy the parent's pages.
@@ -75,7 +78,11 @@ def main():
     ]
     if failures:
         sys.exit("\n".join(failures))
-    if not options.kinds and options.cells == list(CELLS):
+    if options.half is not None:
+        rows = {line for line in table.page_with(results).splitlines() if line.startswith("| `")}
+        if stale := sorted(rows - set(table.PAGE.read_text().splitlines())):
+            sys.exit("\n".join([*stale, f"{table.PAGE.name} lacks these rows. Run `make architectures-table`."]))
+    elif not options.kinds and options.cells == list(CELLS):
         old, new = table.PAGE.read_text(), table.page_with(results)
         if options.write:
             table.PAGE.write_text(new)

@@ -13,6 +13,7 @@ _REFUSALS = {  # An error, and the word for it that the page explains. Any other
     "Spola needs a causal language model": "not causal",
     "has no tensor plan": "no plan",
     "does not run when it is split by its own tensor plan": "bad plan",
+    "cannot be cut into stages": "no cut",
     "need experts in transformers' common convention": "no layers",
     "gives no router logits": "no logits",
 }

@@ -1,6 +1,7 @@
 """What is tried on each architecture: `spola train` and `generate` on two ranks, against plain transformers."""
 
 import copy
+import itertools
 import json
 from functools import cached_property
 
@@ -11,11 +12,14 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from torch.nn import functional
 
+import spola
+from spola.generate.continuation import Continuation
+from spola.generate.decoding import Decoder
 from spola.generate.model import load
-from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import find_source
 from spola.kernels.quantised.rounding import quantise_reference
 from spola.launch import launch
+from spola.models.expert_layer import block_of, expert_layers
 from spola.models.quantised.targets import targets
 from tests.architectures.tiny import class_of, tiny_model
 from tests.data.chats import write_records
@@ -208,6 +212,9 @@ class Trials:
     def tensor(self):
         self.same_step("tensor", tensor_parallel=2)
 
+    def pipeline(self):
+        self.same_step("pipeline", pipeline=2, recompute=True)
+
     def bfloat16(self):
         """From a source in that type. Rounding sends a few tokens to other experts, so only directions are compared."""
         tiny_model(self.kind).bfloat16().save_pretrained(source := self.folder / "narrow")
@@ -292,6 +299,38 @@ class Trials:
         error = (found - expected).abs().sum() / (expected - before).abs().sum()
         assert error < 0.02, f"the weights are {error:.1%} off"
 
+    def replay(self):
+        """With the fused experts of one process, where the model has such, and on other tokens than the recording's."""
+        tokens, others = torch.tensor([_PROMPT, _PROMPT[::-1]]), torch.arange(40, 62).view(2, -1)
+        model, seen = text_model(copy.deepcopy(self.plain)), []
+        with torch.no_grad():
+            expected = model(input_ids=tokens, use_cache=False).logits
+        model.set_experts_implementation("spola")
+        with spola.record_routing(model) as routing:
+            torch.testing.assert_close(model(input_ids=tokens, use_cache=False).logits, expected, atol=1e-4, rtol=1e-3)
+        assert {ids.shape[:2] for ids in routing.values()} == {tokens.shape}, "the recording has another shape"
+        with spola.replay_routing(model, routing):
+            torch.testing.assert_close(model(input_ids=tokens, use_cache=False).logits, expected, atol=1e-4, rtol=1e-3)
+        with spola.record_routing(model) as free:
+            unforced = model(input_ids=others, use_cache=False).logits
+        by_table = {
+            name
+            for name in routing
+            if hasattr(getattr(block_of(model, name.partition("#")[0]), "gate", None), "tid2eid")
+        }
+        wanted = {name: (free if name in by_table else routing)[name] for name in routing}
+        for name, layer in expert_layers(model).items():
+            layer.module.register_forward_pre_hook(lambda _, args, name=name: seen.append((name, *args[1:3])))
+        with spola.replay_routing(model, wanted), spola.record_routing(model) as taken:
+            (forced := model(input_ids=others, use_cache=False).logits).square().sum().backward()
+        assert not torch.allclose(forced, unforced), "the replay changes nothing"
+        torch.testing.assert_close(dict(taken), wanted)
+        for name, ids, weights in {entry[0]: entry for entry in reversed(seen) if len(entry) == 3}.values():
+            is_expert = wanted[name].view_as(ids) < expert_layers(model)[name].num_experts
+            assert torch.equal(ids[is_expert], wanted[name].view_as(ids)[is_expert]), f"{name} gets other experts"
+            assert weights.requires_grad, f"the router of {name} gets no gradient"
+            assert weights[is_expert].all(), f"{name} gives a replayed expert no weight"
+
     def generate(self):
         """The source, and the adapter if LoRA has left one."""
         models = {self.source: self.plain}
@@ -301,7 +340,8 @@ class Trials:
 
     def same_tokens(self, models, quantize=None):
         found = launch(_generate, list(map(str, models)), quantize, ranks=2, backend="spola")
-        for tokens, model in zip(found, models.values(), strict=True):
+        cases = itertools.product(models.values(), _prompts(quantize))
+        for tokens, (model, prompt) in zip(found, cases, strict=True):
             with torch.no_grad():
                 options = {
                     "max_new_tokens": _NEW_TOKENS,
@@ -309,18 +349,23 @@ class Trials:
                     "eos_token_id": tokens[-1] if len(tokens) < _NEW_TOKENS else -1,
                 }
                 expected = text_model(model).generate(
-                    torch.tensor([_PROMPT]), attention_mask=torch.ones(1, len(_PROMPT), dtype=torch.int64), **options
+                    torch.tensor([prompt]), attention_mask=torch.ones(1, len(prompt), dtype=torch.int64), **options
                 )
-            assert tokens == expected[0, len(_PROMPT) :].tolist(), (
-                f"it writes {tokens}, not {expected[0, len(_PROMPT) :].tolist()}"
+            assert tokens == expected[0, len(prompt) :].tolist(), (
+                f"it writes {tokens}, not {expected[0, len(prompt) :].tolist()}"
             )
+
+
+def _prompts(quantize):
+    return [_PROMPT] if quantize else [_PROMPT, _PROMPT[3:8]]
 
 
 def _generate(names, quantize):
     models = (load(find_source(name, is_quantised=bool(quantize)), quantize=quantize) for name in names)
-    written = [
-        continue_tokens(model, _PROMPT, Clock(), max_new_tokens=_NEW_TOKENS, do_sample=False) for model in models
-    ]
+    written = []
+    for model in models:
+        begun = [Continuation(model, one, max_new_tokens=_NEW_TOKENS, do_sample=False) for one in _prompts(quantize)]
+        written += [done.tokens for done in Decoder(model).decode(begun, 2)]
     dist.barrier()
     return written
 
@@ -341,10 +386,12 @@ CELLS = {
     "Packing": Trials.packing,
     "Sharding": Trials.sharding,
     "Tensor": Trials.tensor,
+    "Pipeline": Trials.pipeline,
     "bfloat16": Trials.bfloat16,
     "Sequence": Trials.sequence,
     "Global": Trials.global_,
     "Resume": Trials.resume,
     "Generate": Trials.generate,
     "Quantised": Trials.quantised,
+    "Replay": Trials.replay,
 }

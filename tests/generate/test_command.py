@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 from spola.cli import main
 from spola.data import byte_tokenizer
 from spola.generate.model import load
-from spola.generate.run import generate
+from spola.generate.prompts import Prompt, Prompter
+from spola.generate.run import print_text
 from spola.generate.settings import Settings
-from spola.generate.source import find_source, prompt_tokens
+from spola.generate.source import find_source
 from tests.generate.test_models import PROMPT, plain, plain_tokens
 
 
@@ -117,7 +118,7 @@ def test_generation_config_gives_the_ends_but_not_the_sampling_and_is_never_drop
     def text(fields, **settings):
         (folder / "generation_config.json").write_text(json.dumps(fields), "utf-8-sig")
         with contextlib.redirect_stdout(io.StringIO()) as out:
-            generate(find_source(str(folder)), PROMPT, Settings("", "", 16, device="cpu", **settings))
+            print_text(find_source(str(folder)), Prompt(PROMPT, 0, {}), Settings("", "", 16, device="cpu", **settings))
         return out.getvalue()[:-1]
 
     tokens = plain_tokens(plain(saved / "granitemoe"), max_new_tokens=16)
@@ -134,7 +135,7 @@ def test_generation_config_gives_the_ends_but_not_the_sampling_and_is_never_drop
 def test_chat_wraps_the_prompt_in_the_models_template(saved):
     source = find_source(str(saved / "mixtral"))
     source.tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
-    tokens = prompt_tokens(source, Settings("", "{{ 1 }} é", chat=True, system="Be brief."))
+    tokens = Prompter(source, Settings("", chat=True, system="Be brief.")).read("", {"prompt": "{{ 1 }} é"}).tokens
     assert bytes(tokens).decode() == "<system>Be brief.<user>{{ 1 }} é<assistant>"
 
 

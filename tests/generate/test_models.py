@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from spola.generate.model import load
-from spola.generate.native import NativeSteps, is_native
+from spola.generate.native import NativeCache, NativeSteps, is_native
 from spola.generate.run import Clock, continue_tokens
 from spola.generate.source import find_source
+from spola.generate.tensor_parallel import LinearShard
 from tests.generate.conftest import MODELS
 from tests.parallel.models import tiny_config
 
@@ -45,13 +47,32 @@ def test_greedy_tokens_equal_those_of_transformers(saved):
 def test_native_steps_give_the_logits_of_transformers_as_their_cache_grows(saved):
     tokens, threads = torch.randint(256, (1, 80), generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
     for name in sorted(NATIVE):
-        steps = NativeSteps(load(find_source(str(saved / name))))
+        steps, cache, text = NativeSteps(load(find_source(str(saved / name)))), NativeCache(), tokens[0].tolist()
         with torch.inference_mode():
-            logits = [steps.start(tokens[:, :3]), *(steps(token) for token in tokens[0, 3:-2])]
+            logits = [steps.start(text[:3], cache), *(steps([token], [cache]) for token in text[3:-2])]
             torch.set_num_threads(2)
-            logits += [steps(token) for token in tokens[0, -2:]]
+            logits += [steps([token], [cache]) for token in text[-2:]]
             torch.set_num_threads(threads)
             torch.testing.assert_close(torch.cat(logits), plain(saved / name)(tokens).logits[0, 2:], atol=2e-4, rtol=0)
+            other = [*text[:40], 1, 2, 3]  # As a chat's next turn, which reads only what is new.
+            with mock.patch.object(LinearShard, "forward", autospec=True, side_effect=LinearShard.forward) as linear:
+                found = steps.start(other, cache)
+            assert max(call.args[1].shape[1] for call in linear.call_args_list) == 3
+            torch.testing.assert_close(
+                found, plain(saved / name)(torch.tensor([other])).logits[:, -1], atol=2e-4, rtol=0
+            )
+
+
+@pytest.mark.ranks(1, 2, backend="spola")
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_sequence_has_the_same_bits_beside_any_others(saved, quantize):
+    steps = NativeSteps(load(find_source(str(saved / "qwen3_moe")), quantize=quantize))
+    prompts, caches = [PROMPT[: 1 + number % 9] for number in range(13)], [NativeCache() for _ in range(26)]
+    with torch.inference_mode():
+        for prompt, cache in zip(prompts * 2, caches, strict=True):
+            steps.start(prompt, cache)
+        alone = torch.cat([steps([token], [cache]) for token, cache in enumerate(caches[:13])])
+        assert torch.equal(steps(list(range(13)), caches[13:]), alone)
 
 
 @pytest.mark.ranks(1, backend="spola")
@@ -77,7 +98,8 @@ def test_native_steps_follow_an_option_or_leave_the_model_to_transformers(saved,
             prompt, max_new_tokens=8, output_logits=True, return_dict_in_generate=True
         )
         with torch.inference_mode():
-            logits = [steps.start(prompt), *map(steps, theirs.sequences[0, 3:-1])]
+            logits = [steps.start(PROMPT[:3], cache := NativeCache())]
+            logits += [steps([token], [cache]) for token in theirs.sequences[0, 3:-1].tolist()]
         torch.testing.assert_close(torch.cat(logits), torch.cat(theirs.logits), atol=2e-4, rtol=0)
 
 

@@ -8,11 +8,9 @@ import re
 from importlib import import_module
 from unittest import mock
 
-import tyro
+from spola.cli import help as help_text, main
 
-from spola.cli import main
-
-PACKAGES = ("spola", "spola.fleet", "spola.checkpoint", "spola.data")
+PACKAGES = ("spola", "spola.fleet", "spola.checkpoint", "spola.data", "spola.train", "spola.generate")
 # What the public functions give, and what else the manual names.
 OTHERS = {
     "launch": lambda spola: import_module("spola.launch").launch,
@@ -66,16 +64,16 @@ def names():
 def commands(words=()):
     """Each command's flags, as its help lists them, and the defaults of its options."""
     with (
-        mock.patch.object(tyro, "cli", wraps=tyro.cli) as reader,
+        mock.patch.object(help_text, "format_help", wraps=help_text.format_help) as writer,
         contextlib.redirect_stdout(io.StringIO()) as shown,
         contextlib.suppress(SystemExit),
     ):
         main([*words, "--help"])
-    if not reader.called:
+    if not writer.called:
         groups = (commands((*words, word)) for word in re.findall(r"(?m)^ {4}([a-z]+)\b", shown.getvalue()))
         return {name: command for group in groups for name, command in group.items()}
-    fields = dataclasses.fields(reader.call_args.args[0])
-    entries = re.findall(r"(?m)^. (--\S+(?: \S+)*)", shown.getvalue())  # The left column of the box.
+    fields = dataclasses.fields(writer.call_args.args[2])
+    entries = re.findall(r"(?m)^  (--\S+(?: \S+)*)", shown.getvalue())  # The left column.
     flags = [flag for entry in entries for flag in re.findall(r"--[a-z0-9-]+(?: \{[^}]*\})?", entry)]
     defaults = {field.name: None if field.default is dataclasses.MISSING else repr(field.default) for field in fields}
     return {" ".join(words): {"flags": sorted(set(flags)), "defaults": defaults}}

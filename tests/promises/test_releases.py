@@ -69,8 +69,10 @@ def test_every_released_flag_is_there_with_its_choices_and_default(release):
     for name, command in then.items():
         flags = dict(flag.partition(" ")[::2] for flag in now[name]["flags"])
         for flag, choices in (flag.partition(" ")[::2] for flag in command["flags"]):
-            assert set(choices.strip("{}").split(",")) <= set(flags[flag].strip("{}").split(",")), (name, flag)
-        assert command["defaults"].items() <= now[name]["defaults"].items(), name
+            kept = set(flags[flag].strip("{}").split(",")) | {"", "None"}  # Any optional value may be None.
+            assert set(choices.strip("{}").split(",")) <= kept, (name, flag)
+        defaults = {option: default for option, default in command["defaults"].items() if default is not None}
+        assert defaults.items() <= now[name]["defaults"].items(), name
         assert None not in dict(now[name]["defaults"].items() - command["defaults"].items()).values(), name
 
 

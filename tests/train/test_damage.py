@@ -101,7 +101,7 @@ def test_so_does_a_rank_that_may_not_write(runs, before_step, monkeypatch, rank,
 
     before_step(1, lambda _: 1 / 0)
     monkeypatch.setattr(LocalFileSystem, call, refuse)
-    with pytest.raises(SystemExit, match=f"On rank {rank}: --out .* cannot be used: Access Denied"):
+    with pytest.raises(SystemExit, match="^" + "On rank 1: " * rank + "--out .* cannot be used: Access Denied"):
         runs.train()
 
 

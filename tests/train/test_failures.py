@@ -56,7 +56,8 @@ def test_sigkill_at_any_moment_loses_only_the_steps_since_the_last_checkpoint(in
 def test_a_full_disk_on_one_rank_stops_the_run_and_spoils_nothing(runs, unbroken, before_step, rank):
     def fill_disk(trainer):
         if trainer.mesh.data_rank == rank:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+            # Less than a rank's part of a checkpoint. Unlike a full disk, it also limits the store, which is in memory.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 10, 64 << 10))
 
     runs.train(stop_after=2)
     undo = before_step(1, fill_disk)

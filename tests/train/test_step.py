@@ -1,9 +1,14 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeAttention
 
 from spola.data import Batch
+from spola.group.team import team_of
+from spola.models.absent import Absent
 from tests.parallel.models import ARCHITECTURES, drawn, own_part, tiny_config
 from tests.train.trainers import make_trainer
 
@@ -38,7 +43,11 @@ def assert_step_is_plain(config, samples, micro_batches, seq_len=9, **layout):
         trainer.step(Batch.of(*share), 0.0)  # Nothing of this step's gradients may be left in the next.
         result = trainer.step(Batch.of(*share), LR)
         assert (result.loss, result.balance_loss, result.grad_norm) == pytest.approx(figures, rel=1e-5)
-        for name, parameter in trainer.model.named_parameters():
+        own = {name: one for name, one in trainer.model.named_parameters() if not isinstance(one, Absent)}
+        assert {name for names in team_of().gather(list(own)) for name in names} == dict(
+            plain.named_parameters()
+        ).keys()
+        for name, parameter in own.items():
             expected = plain.get_parameter(name)
             scale = 1e-4 * expected.grad.abs().max().item()
             torch.testing.assert_close(*own_part(parameter.grad, expected.grad), atol=scale, rtol=0, msg=name)
@@ -57,6 +66,29 @@ def test_any_rank_count_and_micro_batch_takes_the_step_of_plain_transformers(arc
 def test_replicated_experts_take_the_same_step(expert_parallel):
     for architecture in ARCHITECTURES:
         assert_step_is_plain(tiny_config(architecture), 7, [None, 1], expert_parallel=expert_parallel)
+
+
+@pytest.mark.ranks(1, 2, backend="spola")
+def test_micro_batches_between_the_first_and_the_last_make_no_gradient_of_the_experts_own():
+    trainer, made = make_trainer(micro_batch=1), []
+    weight = trainer.model.model.layers[0].mlp.experts.down_proj
+    weight.register_hook(lambda gradient: made.append(gradient is not None))
+    trainer.step(Batch.of(torch.arange(30).view(5, 6)), 0.0)
+    assert made == [True, False, False, False, True]
+
+
+@pytest.mark.ranks(2, backend="spola")
+def test_a_linear_layer_over_each_head_gets_every_micro_batchs_gradient_from_every_tensor_peer():
+    build = Qwen3MoeAttention.__init__
+
+    def with_linear_layer(attention, *args, **kwargs):
+        build(attention, *args, **kwargs)
+        attention.q_norm = torch.nn.Linear(attention.head_dim, attention.head_dim, bias=False)
+
+    config = tiny_config("qwen3_moe")
+    config.base_model_tp_plan = {name: how for name, how in config.base_model_tp_plan.items() if "q_norm" not in name}
+    with mock.patch.object(Qwen3MoeAttention, "__init__", with_linear_layer):
+        assert_step_is_plain(config, samples=5, micro_batches=[1], tensor_parallel=2)
 
 
 def test_no_process_group_is_a_group_of_one():

@@ -2,7 +2,10 @@
 
 import argparse
 import ast
+import dataclasses
 import inspect
+import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
@@ -11,8 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from spola.arguments import flag
 from spola.cli import commands
-from spola.terminal import printable
+from spola.options import likely_meant
+from spola.terminal import printable, say
 
 
 def _choose(program: str, description: str | None, summaries: Mapping[str, str | None], words: list[str]) -> str:
@@ -23,6 +28,16 @@ def _choose(program: str, description: str | None, summaries: Mapping[str, str |
     for name, summary in summaries.items():
         choices.add_parser(name, help=(summary or "").partition("\n")[0])
     return str(parser.parse_args(words[:1]).command)
+
+
+def _refuse_unknown_flags(program: str, words: list[str], names: list[str]) -> None:
+    for word in words:
+        typed = re.fullmatch(r"(--([A-Za-z][\w-]*))(=.*)?", word, re.DOTALL)
+        if typed and (name := typed[2].replace("-", "_")) not in names and name.removeprefix("no_") not in names:
+            meant = likely_meant(name, names)
+            hint = f"Did you mean {flag(meant)}? " if meant else ""
+            say(f"{program} has no option {typed[1]}. {hint}`{program} --help` lists them.")
+            sys.exit(2)
 
 
 def parse(words: list[str]) -> tuple[ModuleType, Any]:
@@ -40,6 +55,12 @@ def parse(words: list[str]) -> tuple[ModuleType, Any]:
 
     import tyro
 
+    from spola.cli.help import format_help
+
+    if {"-h", "--help"} & set(words):
+        print(format_help(program, description, kind), end="")
+        sys.exit(0)
+    _refuse_unknown_flags(program, words, [field.name for field in dataclasses.fields(kind)])
     read = partial(tyro.cli, kind, prog=program, description=description)
     if (shown := list(map(printable, words))) != words:
         read(args=shown)  # tyro quotes the words that it refuses as they are.

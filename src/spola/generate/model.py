@@ -1,5 +1,6 @@
 """Loads a model for generation."""
 
+import math
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from spola.compat.dtensor import local
 from spola.generate.source import ModelFiles
 from spola.generate.tensor_parallel import split_linears
 from spola.kernels.quantised.rounding import Scheme
+from spola.kernels.quantised.tensor import Quantised
 from spola.models.expert_layer import expert_layer, expert_layers
 from spola.models.pretrained.files import read_generation_config
 from spola.models.pretrained.language_model import saved_prefixes
@@ -20,16 +22,39 @@ from spola.parallel.mesh import mesh_of
 from spola.parallel.recipe import Recipe
 from spola.parallel.weights.pretrained import Pretrained
 
+_FOR_WEIGHTS = 0.75  # Of a GPU's memory. The rest is for the cache and a prompt's activations.
+
+
+def _held_type(source: ModelFiles, dtype: str) -> Any:
+    if dtype != "auto":
+        return getattr(torch, dtype)
+    is_packed = format_of(source.config.to_dict(), source.weights)
+    return source.config.dtype or (torch.bfloat16 if is_packed else torch.float32)
+
+
+def gpus_needed(source: ModelFiles, dtype: str, quantize: Scheme | None, most: int) -> int:
+    """The fewest that hold the model, since each further one only adds waits to a decode step."""
+    weights = Pretrained(source.weights, source.config, _held_type(source, dtype), keeps_packed=True, quantize=quantize)
+    model = weights.packed_outline()
+    sizes = {p: p.packed_bytes if isinstance(p, Quantised) else p.nbytes for p in model.parameters()}
+    layers = [
+        (one.num_experts, sum(map(sizes.__getitem__, one.module.parameters()))) for one in expert_layers(model).values()
+    ]
+    others = sum(sizes.values()) - sum(size for _, size in layers)  # While it loads, a rank has all of these.
+    room = _FOR_WEIGHTS * torch.cuda.get_device_properties(0).total_memory - others
+
+    def on_the_first(ranks: int) -> float:
+        return sum(math.ceil(experts / ranks) / experts * size for experts, size in layers)
+
+    return next((ranks for ranks in range(1, most) if on_the_first(ranks) <= room), most)
+
 
 def load(
     source: ModelFiles, dtype: str = "auto", device: str = "cpu", quantize: Scheme | None = None
 ) -> PreTrainedModel:
     """This rank's share of the model, for inputs that are the same on all ranks of the default group. Collective."""
     group: Any = dist.group.WORLD
-    saved = source.config.dtype or (
-        torch.bfloat16 if format_of(source.config.to_dict(), source.weights) else torch.float32
-    )
-    held: Any = saved if dtype == "auto" else getattr(torch, dtype)
+    held = _held_type(source, dtype)
     mesh = mesh_of(Recipe().degrees(group.size()), device)
     weights = Pretrained(source.weights, source.config, held, source.vocabulary, keeps_packed=True, quantize=quantize)
     model: Any = build.load(weights, Recipe(), mesh)

@@ -4,6 +4,8 @@ A rank runs its own heads and its own experts, and one all-reduce follows each. 
 transformers' modules, which share their weights with this.
 """
 
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -43,10 +45,32 @@ def is_native(model: Any) -> bool:
     )
 
 
-class NativeSteps:
-    """One sequence: `start` with its prompt, then call with each token. Both give the next token's logits, [1, V].
+class NativeCache:
+    """One sequence's keys and values: for each layer [2, heads, capacity, head size], filled for its `tokens`."""
 
-    Collective over the default group.
+    def __init__(self) -> None:
+        self.layers: list[Tensor] = []
+        self.tokens: list[int] = []
+
+    def keep(self, number: int, filled: Tensor) -> None:
+        """Takes a layer's, with room to grow."""
+        _, heads, length, size = filled.shape
+        room = torch.empty(2, heads, length + length // 8 + _SPARE_POSITIONS, size, dtype=torch.float32)
+        room[:, :, :length] = filled
+        self.layers[number : number + 1] = [room]
+
+    def for_step(self, number: int) -> tuple[int, int, int, int]:
+        """As the core takes it."""
+        if len(self.tokens) == self.layers[number].shape[2]:
+            self.keep(number, self.layers[number])
+        both = self.layers[number]
+        return both.data_ptr(), both.data_ptr() + both.nbytes // 2, both.shape[2], len(self.tokens)
+
+
+class NativeSteps:
+    """`start` each sequence with its prompt, then call with a token for each. Both give the next logits, [B, V].
+
+    A sequence's logits do not depend on the others in a call. Collective over the default group.
     """
 
     def __init__(self, model: Any) -> None:
@@ -55,31 +79,38 @@ class NativeSteps:
         granite = config.model_type == "granitemoe"
         self._embedding_scale = config.embedding_multiplier if granite else 1
         self._logits_divisor = config.logits_scaling if granite else 1
-        self._length = 0
         self._group: Any = dist.group.WORLD
+        model.lm_head.always_streams = True
 
-    def start(self, prompt: Tensor) -> Tensor:
-        outputs = self._model(input_ids=prompt, use_cache=True, logits_to_keep=1)
-        self._length = prompt.shape[1]
-        for layer in reversed(self._layers):
-            filled = outputs.cache.layers.pop()  # One at a time, so that the cache is never held twice.
-            layer.keep(torch.cat([filled.keys, filled.values]))
+    def start(self, prompt: list[int], cache: NativeCache) -> Tensor:
+        """What the cache has of the prompt's start, as from a chat's earlier turns, is not read again."""
+        shared = sum(takewhile(bool, map(eq, cache.tokens, prompt[:-1])))
+        past = DynamicCache(config=self._model.config)
+        for number in range(len(cache.layers)) if shared else ():
+            past.update(*cache.layers.pop(0)[:, None, :, :shared], number)
+        cache.layers, cache.tokens = [], list(prompt)
+        outputs = self._model(input_ids=torch.tensor([prompt[shared:]]), cache=past, use_cache=True, logits_to_keep=1)
+        for number in range(len(self._layers)):
+            filled: Any = past.layers.pop(0)  # One at a time, so that the cache is never held twice.
+            cache.keep(number, torch.cat([filled.keys, filled.values]))
         logits: Tensor = outputs.logits[:, -1]
         return logits
 
-    def __call__(self, token: Tensor) -> Tensor:
-        body, group, length, threads = self._model.model, self._group, self._length, torch.get_num_threads()
-        hidden = body.embed_tokens(token.view(1)) * self._embedding_scale
-        rope = torch.cat(body.rotary_emb(hidden, torch.tensor([[length]])))
+    def __call__(self, tokens: list[int], caches: list[NativeCache]) -> Tensor:
+        body, group, threads = self._model.model, self._group, torch.get_num_threads()
+        hidden = body.embed_tokens(torch.tensor(tokens)) * self._embedding_scale
+        # One by one, as some kinds of rotary embedding go by the largest position that they are given.
+        rope = torch.cat(
+            [half for one in caches for half in body.rotary_emb(hidden, torch.tensor([[len(one.tokens)]]))]
+        )
         address, rope_address = hidden.data_ptr(), rope.data_ptr()
-        for layer in self._layers:
-            if length == layer.capacity:
-                layer.keep(layer.cache)
-            layer.attention.step(address, rope_address, layer.keys, layer.values, layer.capacity, length, threads)
+        for number, layer in enumerate(self._layers):
+            layer.attention.step(address, rope_address, [cache.for_step(number) for cache in caches], threads)
             all_reduce(hidden, group)
-            layer.mixture.step(address, threads)
+            layer.mixture.step(address, len(tokens), threads)
             all_reduce(hidden, group)
-        self._length += 1
+        for token, cache in zip(tokens, caches, strict=True):
+            cache.tokens.append(token)
         logits: Tensor = self._model.lm_head(body.norm(hidden)) / self._logits_divisor
         return logits
 
@@ -119,14 +150,6 @@ class _Layer:
             router.top_k,
             getattr(router, "norm_topk_prob", True),
         )
-
-    def keep(self, filled: Tensor) -> None:
-        """Takes keys and values, [2, heads, positions, head size], into a cache with room to grow."""
-        _, heads, length, size = filled.shape
-        self.capacity = length + length // 8 + _SPARE_POSITIONS
-        self.cache = torch.empty(2, heads, self.capacity, size, dtype=torch.float32)
-        self.cache[:, :, :length] = filled
-        self.keys, self.values = (half.data_ptr() for half in self.cache)
 
     def _floats(self, tensor: Tensor | None) -> int:
         return 0 if tensor is None else self._address(tensor.float())

@@ -1,29 +1,27 @@
-"""Continues a prompt on every rank, while rank 0 prints the text."""
+"""Continues prompts on every rank, while rank 0 prints the texts."""
 
+import json
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, StopStringCriteria, TextStreamer
+from transformers import PreTrainedModel, StopStringCriteria, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 
+from spola.generate.continuation import Continuation
+from spola.generate.decoding import Decoder
 from spola.generate.model import load
-from spola.generate.native import NativeSteps, is_native
+from spola.generate.native import NativeCache
+from spola.generate.prompts import Prompt
 from spola.generate.settings import Settings
 from spola.generate.source import ModelFiles
 from spola.tracing import traced
 
-# A model's generation_config.json may set these. They shape sampling, ask for another search, or go by a rank's clock.
-_UNUSED = (
-    *("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
-    *("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "max_time"),
-)
+_AS_WRITTEN: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 class Clock(BaseStreamer):
@@ -50,63 +48,70 @@ class _Printer(TextStreamer):
         super().on_finalized_text(text, stream_end)
 
 
-def generate(source: ModelFiles, prompt: list[int], settings: Settings) -> str:
-    """One rank of `spola generate`. Gives a line about the speed."""
-    leads = dist.get_rank() == 0
-    if not (leads and sys.stderr.isatty()):
-        transformers.logging.disable_progress_bar()
-    if not leads:
-        transformers.logging.set_verbosity_error()
-    model = load(source, settings.dtype, settings.device, settings.quantize)
-    as_written = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    clock = Clock(_Printer(source.tokenizer, skip_prompt=True, **as_written) if leads else None)
-    positions = getattr(source.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    length = min(settings.max_new_tokens, positions - len(prompt))
-    sampling = {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p") if settings.temperature}
-    torch.manual_seed(settings.seed)  # The ranks get the same logits, so they draw the same tokens.
-    options = {"max_new_tokens": length, "do_sample": bool(sampling), "stop_strings": None, **sampling}
-    if stops := model.generation_config.stop_strings:  # transformers passes no tokenizer on to a decoder of ours.
-        options["stopping_criteria"] = [StopStringCriteria(source.tokenizer, stops)]
-    count = len(continue_tokens(model, prompt, clock, **options))
-    start, first, last = clock.times[0], clock.times[1], clock.times[-1]
+class Writer:
+    """One rank's model, and the settings by which it continues prompts. Collective."""
+
+    def __init__(self, source: ModelFiles, settings: Settings) -> None:
+        self.leads, self._source, self._settings = dist.get_rank() == 0, source, settings
+        if not (self.leads and sys.stderr.isatty()):
+            transformers.logging.disable_progress_bar()
+        if not self.leads:
+            transformers.logging.set_verbosity_error()
+        self._model = load(source, settings.dtype, settings.device, settings.quantize)
+        self._decoder = Decoder(self._model)
+        sampling = {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p") if settings.temperature}
+        self._options = {"do_sample": bool(sampling), "stop_strings": None, **sampling}
+        if stops := self._model.generation_config.stop_strings:  # transformers passes no tokenizer on to our own.
+            self._options["stopping_criteria"] = [StopStringCriteria(source.tokenizer, stops)]
+
+    def text(self, done: Continuation) -> str:
+        return str(self._source.tokenizer.decode(done.tokens, **_AS_WRITTEN))
+
+    def write(self, prompts: Iterable[Prompt]) -> Iterator[Continuation]:
+        return self._decoder.decode(map(self._begin, prompts), self._settings.batch)
+
+    @traced("generate")
+    def stream(self, prompt: Prompt, cache: NativeCache | None = None) -> tuple[Continuation, Clock]:
+        """Prints the text as it comes."""
+        clock = Clock(_Printer(self._source.tokenizer, skip_prompt=True, **_AS_WRITTEN) if self.leads else None)
+        (done,) = self._decoder.decode([self._begin(prompt, clock)], 1, cache)
+        return done, clock
+
+    def _begin(self, prompt: Prompt, streamer: BaseStreamer | None = None) -> Continuation:
+        length = min(self._settings.max_new_tokens, self._source.positions - len(prompt.tokens))
+        return Continuation(self._model, prompt.tokens, streamer, prompt.seed, max_new_tokens=length, **self._options)
+
+
+def print_text(source: ModelFiles, prompt: Prompt, settings: Settings) -> str:
+    """Gives a line about the speed."""
+    done, clock = Writer(source, settings).stream(prompt)
+    count, (start, first, *_), last = len(done.tokens), clock.times, clock.times[-1]
     speed = f" at {(count - 1) / (last - first):,.1f} tokens/s" if count > 1 else ""
-    full = f" The model has no more than {positions} positions." if count == length < settings.max_new_tokens else ""
-    return f"Read {len(prompt)} tokens in {first - start:.2f} s, and wrote {count}{speed}.{full}"
+    is_full = done.is_cut and count < settings.max_new_tokens
+    full = f" The model has no more than {source.positions} positions." if is_full else ""
+    return f"Read {len(prompt.tokens)} tokens in {first - start:.2f} s, and wrote {count}{speed}.{full}"
+
+
+def print_lines(source: ModelFiles, prompts: list[Prompt], settings: Settings) -> str:
+    """A line of JSON for each prompt. Gives a line about the speed."""
+    writer, count = Writer(source, settings), 0
+    start = time.perf_counter()
+    for prompt, done in zip(prompts, writer.write(prompts), strict=True):
+        count += len(done.tokens)
+        if writer.leads:
+            ending = {"tokens": len(done.tokens), "finish_reason": "length" if done.is_cut else "stop"}
+            print(json.dumps(prompt.labels | {"text": writer.text(done)} | ending), flush=True)
+    seconds, read = time.perf_counter() - start, sum(len(prompt.tokens) for prompt in prompts)
+    return f"Read {read:,} tokens of {len(prompts):,} prompts, and wrote {count:,}, in {seconds:,.1f} s."
+
+
+def texts(source: ModelFiles, prompts: list[Prompt], settings: Settings) -> list[str]:
+    writer = Writer(source, settings)
+    return list(map(writer.text, writer.write(prompts)))
 
 
 @traced("generate")
 def continue_tokens(model: PreTrainedModel, prompt: list[int], streamer: BaseStreamer, **options: Any) -> list[int]:
     """The tokens that follow `prompt`, by a model that `load` gave. `options` are transformers'. Collective."""
-    ids = torch.tensor([prompt], device=model.device)
-    # A model's own generation_config.json may ask for beams, or for a cache that holds all heads.
-    options |= {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "return_dict_in_generate": False}
-    options |= {"cache_implementation": None, "attention_mask": torch.ones_like(ids), "streamer": streamer}
-    options = dict.fromkeys(_UNUSED) | options
-    if is_native(model):
-        options["custom_generate"] = partial(_decode, NativeSteps(model), streamer)
-    with torch.inference_mode():
-        tokens: list[int] = model.generate(ids, **options)[0, len(prompt) :].tolist()  # type: ignore[operator]
-    return tokens
-
-
-def _decode(
-    steps: NativeSteps,
-    streamer: BaseStreamer,
-    _model: PreTrainedModel,
-    ids: Tensor,
-    logits_processor: Callable[[Tensor, Tensor], Tensor],
-    stopping_criteria: Callable[[Tensor, Tensor], Tensor],
-    generation_config: GenerationConfig,
-    **_inputs: Any,
-) -> Tensor:
-    """transformers has turned the options, and the model's own, into processors and criteria."""
-    logits = steps.start(ids)
-    while True:
-        scores = logits_processor(ids, logits)
-        token = scores.softmax(-1).multinomial(1)[0] if generation_config.do_sample else scores.argmax(-1)
-        ids = torch.cat([ids, token[None]], 1)
-        streamer.put(token)
-        if stopping_criteria(ids, scores):
-            streamer.end()
-            return ids
-        logits = steps(token)
+    (done,) = Decoder(model).decode([Continuation(model, prompt, streamer, **options)], 1)
+    return done.tokens

@@ -18,7 +18,9 @@ from transformers import PreTrainedModel
 
 from spola.compat.distributed import all_gather_single
 from spola.kernels.grouped.linear import project
+from spola.kernels.grouped.native import Streamed
 from spola.kernels.grouped.projection import Projection
+from spola.kernels.native import unit_for
 from spola.kernels.quantised.tensor import Quantised
 from spola.models.expert_layer import expert_layer
 from spola.models.lora.adapters import adapters_beside
@@ -39,6 +41,9 @@ def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> None:
 class LinearShard(nn.Module):
     """Some rows or columns of a linear layer. On a CPU it gives float32, whatever the type of its weights."""
 
+    always_streams = False
+    """Whether many rows take the kernel for few, so that a row's bits do not depend on their number."""
+
     def __init__(self, linear: nn.Linear, rows: slice = _ALL, columns: slice = _ALL, *, has_bias: bool = True) -> None:
         super().__init__()
         self.weight = linear.weight[rows, columns].contiguous()
@@ -46,11 +51,20 @@ class LinearShard(nn.Module):
         adapters = [(a[..., columns].contiguous(), b[:, rows], scale) for a, b, scale in adapters_beside(linear)]
         self.projection = Projection(self.weight.T[None], None if self.bias is None else self.bias[None], adapters)
 
+    def let_go_of_the_rest(self) -> None:
+        """A view keeps the whole weight, which is free only if that is a mapped file."""
+        self.weight = self.weight.clone()
+        self.projection = self.projection._replace(weight=self.weight.T[None])
+
     def forward(self, x: Tensor) -> Tensor:
         if not (x.is_cpu or isinstance(self.weight, Quantised)):
             return functional.linear(x, self.weight, self.bias)
         rows = (x.float() if x.is_cpu else x).reshape(-1, x.shape[-1])
-        return project(rows, [rows.shape[0]], self.projection).view(*x.shape[:-1], self.weight.shape[0])
+        if self.always_streams:
+            result = self.projection.forward(Streamed(rows.dtype, unit_for(rows.dtype)), rows, [len(rows)])[0]
+        else:
+            result = project(rows, [len(rows)], self.projection)
+        return result.view(*x.shape[:-1], self.weight.shape[0])
 
 
 class RowParallel(LinearShard):
@@ -99,6 +113,11 @@ def split_linears(model: PreTrainedModel, group: dist.ProcessGroup) -> None:
                 if type(child) is nn.Linear and name not in _weights_read_by(kind):
                     part = ColumnParallel(child, group) if group.size() > 1 else LinearShard(child)
                     setattr(parent, name, part)
+    if model.device.type == "cuda" and group.size() > 1:
+        tied = model.get_input_embeddings().weight.untyped_storage()  # type: ignore[operator]
+        for shard in (module for module in model.modules() if isinstance(module, LinearShard)):
+            if not isinstance(shard.weight, Quantised) and shard.weight.untyped_storage() is not tied:
+                shard.let_go_of_the_rest()
     for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
         for a, b, scale in adapters_beside(linear):  # On the few layers that stay as they are.
             linear.weight = nn.Parameter(

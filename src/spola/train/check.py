@@ -64,13 +64,14 @@ def check(settings: Settings, recipe: Recipe, tolerance: float | None = None) ->
     share = -(-settings.global_batch // mesh.data_size)
     plain = dataclasses.replace(settings, micro_batch=min(share, micro_batch_of(settings, recipe, share)))
     with tempfile.TemporaryDirectory(prefix="spola-check-") as folder:
-        expected = _step_alone(plain, recipe, inputs, mesh.device, Path(folder)) if mesh.team.rank == 0 else None
+        expected = _step_alone(plain, recipe, inputs, mesh.device, Path(folder)) if mesh.is_first_rank else None
         gc.collect()  # A model and its hooks refer to each other.
-        mesh.sum_all(torch.zeros(1, device=mesh.device))
+        mesh.sum_world(torch.zeros(1, device=mesh.device))
         result = _step(trainer := _trainer(settings, recipe, inputs, mesh), inputs)
         norms = {}
         for number, (name, parameter) in enumerate(_trained(trainer)):
             gradient = _whole_gradient(parameter)
+            gradient = mesh.sum_stages(gradient * (parameter not in trainer.copies)) if mesh.column else gradient
             if expected is not None:
                 own = torch.from_file(f"{folder}/{number}", size=gradient.numel()).view_as(gradient).to(gradient.device)
                 norms[name] = _norm(own), _norm(gradient), _norm(gradient - own)
@@ -115,7 +116,9 @@ def _trained(trainer: Trainer) -> list[tuple[str, Tensor]]:
 
 
 def _whole_gradient(parameter: Tensor) -> Tensor:
-    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    gradient = (
+        torch.zeros_like(parameter, memory_format=torch.contiguous_format) if parameter.grad is None else parameter.grad
+    )
     return whole(gradient).float()
 
 

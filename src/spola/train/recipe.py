@@ -9,10 +9,12 @@ from spola.strategy.strategy import DistributedStrategy
 from spola.strategy.to_recipe import read_strategy
 from spola.train.settings import Settings
 
+_FILL = 4  # Micro-batches for each stage, with which the stages idle for less than a fifth of a step.
+
 
 def recipe_of(settings: Settings, recipe: Recipe = Recipe()) -> Recipe:  # noqa: B008
     """Lays the settings over the `recipe` of --strategy. Their precision and recompute default to that file's."""
-    degrees = {"sharding": settings.sharding, "tensor": settings.tensor_parallel}
+    degrees = {"sharding": settings.sharding, "tensor": settings.tensor_parallel, "pipeline": settings.pipeline}
     flags = {
         **degrees,
         "expert": settings.expert_parallel,
@@ -28,7 +30,8 @@ def recipe_of(settings: Settings, recipe: Recipe = Recipe()) -> Recipe:  # noqa:
 
 
 def micro_batch_of(settings: Settings, recipe: Recipe, largest_share: int) -> int:
-    return settings.micro_batch or -(-largest_share // recipe.merge_steps)
+    least = _FILL * recipe.pipeline if recipe.pipeline > 1 else 1
+    return settings.micro_batch or -(-largest_share // max(recipe.merge_steps, least))
 
 
 def read_strategy_file(path: str) -> tuple[Recipe, str | None]:

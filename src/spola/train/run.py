@@ -5,20 +5,24 @@ import dataclasses
 import signal
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import transformers
 
 from spola.arguments import flag
-from spola.checkpoint import Checkpoints
+from spola.checkpoint import Checkpoints, load_checkpoint
 from spola.data import Examples, Mixture
 from spola.data.cache import READING_VERSION
+from spola.group.launchers import is_restarted_on_failure
 from spola.group.team import team_of
 from spola.interrupts import handling_stop_signals
 from spola.parallel.recipe import Recipe
 from spola.terminal import say
+from spola.train.best import Best
 from spola.train.data.inputs import has_other_data, name_of, read_inputs, refuse_changes
 from spola.train.data.stream import Draw, Stream
+from spola.train.layouts import fit_layout
 from spola.train.logs.exchange_log import ExchangeLog
 from spola.train.logs.progress import introduce, show_progress
 from spola.train.logs.sinks import Log, open_log
@@ -40,11 +44,13 @@ class Outcome:
     """In this sitting."""
     loss: float
     eval_loss: float | None
-    """The latest held-out loss of this sitting."""
+    """The latest held-out loss of this sitting, or that of `best_step`."""
+    best_step: int | None
+    """The step that was exported, if the held-out loss has chosen it."""
     transport: str | None
     checkpoint: str
     model: str | None
-    """Where the finished model is; None if the run stopped early."""
+    """Where the finished model is; None if the run stopped early, or does not merge."""
     adapter: str | None
     sample: str | None
     signal: int
@@ -67,6 +73,8 @@ def _is_packed(data: Mixture | None) -> bool:
 class _Run:
     def __init__(self, settings: Settings, recipe: Recipe, stack: contextlib.ExitStack, watchdog: Watchdog) -> None:
         config = model_config(settings.model)
+        if is_restarted_on_failure():  # The hosts may be others than last time.
+            settings, recipe = fit_layout(settings, recipe)
         mesh = build_mesh(settings, recipe, config)
         self.settings, self.mesh, self.stack, self.watchdog = settings, mesh, stack, watchdog
         self.rank, self.ranks = team_of().rank, team_of().size
@@ -76,7 +84,8 @@ class _Run:
         self.inputs = inputs = read_inputs(settings, config)
         transformers.logging.disable_progress_bar()  # Downloads have shown theirs; the rest would come from every rank.
         told = {flag(name): value for name, value in vars(settings).items() if name not in PATHS}
-        held_out = list(map(name_of, inputs.held_out.corpora)) if inputs.held_out else []
+        self.held_out = held_out = list(map(name_of, inputs.held_out.corpora)) if inputs.held_out else []
+        self.best = Best(settings.milestones, settings.keep_best)
         # Each host reads its own copy of the data, the model and the settings, and one may be stale.
         terms = told | {"the layout": recipe} | inputs.identity | {"--eval-data": held_out}
         team_of().agree("spola train", terms, "Give every host the same files and flags.")
@@ -84,7 +93,7 @@ class _Run:
         self.checkpoints = Checkpoints(
             self.output.folder / "checkpoints",
             keep=settings.keep,
-            milestones=settings.milestones,
+            milestones=self.best,
             tokenizer=inputs.tokenizer,
             base=settings.model if settings.lora else None,
             origin=settings.model,
@@ -113,23 +122,34 @@ class _Run:
                 )
             self.checkpoints.rehearse_export(self.trainer.model)
             if self.rank == 0:
+                self.output.outdate_export()
                 self.log = self.stack.enter_context(open_log(settings, self.output, self.step))
             with self.checkpoints:
                 self._take_steps(steps, epochs)
         elif self.step == 0:
             raise ValueError("--skip-positions leaves no sample to train on. Skip fewer, or give more --epochs.")
-        elif self.step >= steps and self.inputs.held_out:  # It may be other data than the run has seen.
+        finished, was_finished = self.step >= steps, first >= steps
+        best = self.best.step if finished else None
+        if best is not None:
+            self.eval_loss = self.best.loss
+            if self.best.loss > self.best.initial_loss:
+                self._say(f"No step has beaten the held-out loss before training, {self.best.initial_loss:.4f}.")
+        if best not in (None, self.step) and (settings.sample or was_finished):
+            load_checkpoint(self.checkpoints.path(best or 0), self.trainer.model)
+        if was_finished and self.inputs.held_out:  # It may be other data than the run has seen.
             self._evaluate(self.inputs.held_out)
-        finished = self.step >= steps
         sample = write_sample(self.trainer, self.inputs.tokenizer) if finished and not self.stop_signal else None
-        if finished and self.rank == 0:
-            self.output.export(self.checkpoints.path(self.step), self.step)
+        if finished:  # torchrun gives up on a host that is still at work 300 s after the others have ended.
+            export = partial(self.output.export, self.checkpoints.path(best or self.step), best or self.step)
+            self.watchdog.stage = "for the export"
+            team_of().by_first(export, self.watchdog.note_progress)
         return Outcome(
             step=self.step,
             steps=steps,
             steps_taken=self.step - first,
             loss=self.loss,
             eval_loss=self.eval_loss,
+            best_step=best,
             transport=next((exchange.transport for exchange in self.trainer.exchanges), None),
             checkpoint=self.checkpoints.path(self.step),
             model=self.output.model if finished else None,
@@ -149,6 +169,9 @@ class _Run:
             is_new_data = has_other_data(state["identity"], self.inputs.identity)
             self.stream.resume(state, is_new_data=is_new_data)
             self.loss, trainer.objective.state = state["loss"], state["expert_counts"]
+            if state["settings"].get("keep_best") and not settings.keep_best:
+                self._say("The run had --keep-best. Without it, the last step is exported in place of the best.")
+            self.best.resume(state.get("best"), self.checkpoints.steps())
             where = "the start of the new data" if is_new_data else f"sample {self.stream.position:,}"
             said = f"Resumed from step {self.step}, at {where}."
         elif settings.new_data:
@@ -156,7 +179,8 @@ class _Run:
                 f"--new-data goes on with a run, but {self.output.name} has no checkpoint. Give its --out."
             )
         if self.rank == 0:
-            self.output.continue_from(self.step, resumed.state.get("last_exchange_line") if resumed else None)
+            last_exchange = resumed.state.get("last_exchange_line") if resumed else None
+            self.output.continue_from(self.step, last_exchange, self.best.step)
             self.checkpoints.finish_pruning(self.step)
         self._say(said)
 
@@ -191,7 +215,7 @@ class _Run:
         last = min(steps, settings.stop_after or steps)
         opening: dict[str, Any] = {"resumed_from": first} if first else {}
         if self.inputs.held_out and not first:  # There is nothing to save yet, so a signal ends this at once.
-            opening["initial_eval_loss"] = evaluate(trainer, self.inputs.held_out)["eval_loss"]
+            opening["initial_eval_loss"] = self.best.initial_loss = evaluate(trainer, self.inputs.held_out)["eval_loss"]
         caught: set[int] = set()
         with handling_stop_signals(caught.add), show_progress(first, steps, visible=self.rank == 0) as show:
             self.exchange_log.drop_waits()
@@ -202,6 +226,10 @@ class _Run:
                 if self.inputs.held_out and (self.step == steps or is_due):
                     record |= self._evaluate(self.inputs.held_out)
                     self.stop_signal = trainer.agree_on_signal(caught)
+                    if self.best.is_beaten_by(record["eval_loss"], self.held_out):
+                        if settings.keep_best:  # The save in flight would prune the old best before there is a new.
+                            self.checkpoints.wait()
+                        self.best.take(self.step, record["eval_loss"], self.held_out)
                 opening, started = {}, time.perf_counter()
                 if self.stop_signal:
                     last = self.step
@@ -213,7 +241,7 @@ class _Run:
                 if self.step == last:
                     self._save(wait=True)
                     return
-                if self._next_save(self.step - 1) == self.step:
+                if self.step in (self._next_save(self.step - 1), self.best.step):
                     self._save(wait=False)
                 elif self.step == first + 1 and self._next_save(self.step) < last:
                     self.checkpoints.reserve(trainer.model, trainer.optimizer)
@@ -222,7 +250,8 @@ class _Run:
     def _take_step(self, draw: Draw, steps: int, started: float, caught: set[int]) -> dict[str, Any]:
         self.watchdog.stage = f"in step {self.step + 1}"
         lr = self.settings.learning_rate(self.step + 1, steps)
-        self.trainer.reseed(self.step, self.mesh.data_rank)  # So dropout has no state to save.
+        stage = [self.mesh.stage] if self.mesh.stage else []
+        self.trainer.reseed(self.step, self.mesh.data_rank, *stage)  # So dropout saves no state.
         result = self.trainer.step(draw.batch, lr, caught)
         if not result.is_finite:
             self.checkpoints.wait()  # A save still in flight is of an earlier, sound step.
@@ -271,6 +300,7 @@ class _Run:
             "reading_version": READING_VERSION,
             "added_tokens": list(self.added_tokens),
             "settings": dataclasses.asdict(self.settings),
+            "best": self.best.state(),
             "expert_counts": trainer.objective.state,
             "last_exchange_line": self.log.exchange.last_step if self.log else None,
         }

@@ -41,10 +41,13 @@ class Watchdog:
 
     def __init__(self, timeout: float) -> None:
         self.stage = "while starting"
-        self._timeout = timeout
+        self._timeout, self._progress = timeout, 0
         self._period = local.NOTICE_SECONDS / _LOOKS
         self._main = threading.get_ident()
         self._closed = threading.Event()
+
+    def note_progress(self) -> None:
+        self._progress += 1
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -86,7 +89,7 @@ class Watchdog:
         """Where the main thread is, and its function. No frame is kept: it would keep its tensors alive."""
         top = sys._current_frames()[self._main]
         stack = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(top)]
-        return (self.stage, stack), f"{top.f_globals.get('__name__')}.{top.f_code.co_qualname}"
+        return (self.stage, self._progress, stack), f"{top.f_globals.get('__name__')}.{top.f_code.co_qualname}"
 
     def _report(self, call: int, seconds: float) -> None:
         store = self._store

@@ -8,8 +8,9 @@ import math
 import sys
 from dataclasses import dataclass
 
-from spola.cli.run_options import RunOptions, from_files, launch_run, settings_of
+from spola.cli.run_options import RunOptions, from_files, settings_of
 from spola.cli.table import print_records
+from spola.train.call import launch_run
 
 
 @dataclass(frozen=True)

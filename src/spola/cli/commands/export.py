@@ -12,7 +12,8 @@ from spola.terminal import printable, say
 @dataclass
 class Options:
     checkpoint: tyro.conf.Positional[str]
-    """A checkpoint, or a run's folder to take its newest one. A path or a storage URL."""
+    """A checkpoint, or a run's folder to take its newest one, or the one that --keep-best has chosen. A path or a
+    storage URL."""
     out: str
     """The folder or storage URL to write."""
     step: int | None = None
@@ -36,8 +37,11 @@ def run(options: Options) -> None:
     from spola.checkpoint import export_adapter, export_model
     from spola.checkpoint.checkpoints import find_checkpoint
     from spola.storage import Folder
+    from spola.train.best import kept_step
 
-    checkpoint = find_checkpoint(options.checkpoint, options.step)
+    checkpoint = find_checkpoint(
+        options.checkpoint, kept_step(options.checkpoint) if options.step is None else options.step
+    )
     if Folder(options.out).names() and not options.overwrite:
         raise ValueError(f"{options.out} is not empty. Choose another --out, or pass --overwrite.")
     say(f"Exporting {checkpoint}")

@@ -84,6 +84,7 @@ def read_inputs(settings: Settings, config: PreTrainedConfig, *, with_weights: b
         "--lora-alpha": settings.lora and settings.alpha,
         "--lora-targets": sorted(settings.lora_targets),
         "--quantize": settings.quantize,
+        "first adapter": _adapter_fingerprint(settings.adapter) if settings.adapter else None,
         "model type": config.model_type,
         **{f"model's {key}": value for key, value in described.items() if key not in _INCIDENTAL},
         "model's first weights": weights,
@@ -128,6 +129,12 @@ def _read_data(
     return Mixture(corpora)
 
 
+def _adapter_fingerprint(adapter: str) -> str:
+    from spola.models.lora.peft_files import adapter_fingerprint  # PEFT is slow to import.
+
+    return adapter_fingerprint(adapter)
+
+
 def _read_template(path: str) -> str:
     try:
         template = Path(path).expanduser().read_text(encoding="utf-8-sig")
@@ -143,7 +150,7 @@ def _read_template(path: str) -> str:
 
 
 def _changed(then: Identity, now: Identity) -> list[str]:
-    then = {"--quantize": None} | then
+    then = {"--quantize": None, "first adapter": None} | then
     # Any other entry that only one side has comes from another version of transformers.
     return [key for key in now if then.get(key, now[key]) != now[key]]
 

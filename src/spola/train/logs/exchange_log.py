@@ -18,7 +18,7 @@ class ExchangeLog:
     def __init__(self, trainer: Trainer) -> None:
         self._objective, self._device = trainer.objective, trainer.mesh.device
         self._exchanges = trainer.exchanges
-        self._peers = list(self._exchanges[0].team.names) if self._exchanges else []
+        self._peers = list(self._exchanges[0].team.names) if self._exchanges else [dist.get_rank()]
         self._every = trainer.settings.stats_every * -(-self._objective.counts.numel() // _COUNTS_A_LINE)
         self._rows, self._waited = torch.zeros_like(self._objective.counts), torch.zeros(len(self._peers)).double()
         self._steps = 0
@@ -35,7 +35,7 @@ class ExchangeLog:
 
     def after_step(self, step: int, *, is_last: bool) -> dict[str, Any] | None:
         """The line, if one is due. Collective."""
-        if not (self._every and self._exchanges):
+        if not (self._every and self._objective.routing.names):
             return None
         # The objective's counts are the exchanges' rows summed over the ranks, less those of recomputed layers.
         self._rows += self._objective.counts

@@ -30,7 +30,8 @@ def introduce(trainer: Trainer, inputs: Inputs, ranks: int, steps: int) -> Itera
         f"{settings.global_batch} x {settings.seq_len} tokens, from {len(inputs.data):,} samples."
     )
     if packed := sum(parameter.numel() for parameter in parameters if is_quantised(parameter)):
-        yield f"Of the frozen ones, {packed:,} are quantised, and mapped from their files."
+        whose = "the first stage's" if trainer.mesh.degrees.pipeline > 1 else "the"
+        yield f"Of {whose} frozen ones, {packed:,} are quantised, and mapped from their files."
     yield from describe_data(settings, inputs)
     positions = getattr(inputs.config, "max_position_embeddings", None)
     if positions and settings.seq_len > positions:

@@ -15,10 +15,11 @@ from spola.group.team import team_of
 from spola.kernels.native import has_instructions
 from spola.models.expert_layer import expert_layer
 from spola.models.fused.attention import fuse_attention
+from spola.models.fused.embedding import fuse_embeddings
 from spola.models.fused.linear import fuse_linears
 from spola.models.fused.norm import fuse_norms
 from spola.models.lora.adapters import add_adapters
-from spola.models.lora.token_rows import add_token_rows
+from spola.models.lora.token_rows import add_token_rows, set_token_rows
 from spola.models.pretrained.files import (
     LARGEST_BYTE_VOCABULARY,
     read_config,
@@ -26,7 +27,7 @@ from spola.models.pretrained.files import (
     read_tokenizer_file,
 )
 from spola.models.pretrained.hub import commit_of, pin, split_revision
-from spola.models.pretrained.language_model import meta_model
+from spola.models.pretrained.language_model import meta_model, saved_prefixes
 from spola.models.pretrained.vocabulary import with_vocabulary
 from spola.models.quantised.formats import format_of
 from spola.parallel.apply.precision import keep_masters
@@ -77,7 +78,7 @@ class Blueprint:
 
     def build(self, recipe: Recipe, mesh: Mesh) -> ParallelModel:
         """Collective."""
-        return build(self._source(), recipe, mesh, prepare=self._prepare)
+        return build(self._source(), recipe, mesh, prepare=self._prepare, runs_alike=True)
 
     def outline(self) -> nn.Module:
         """The same shapes and types, whole and on the meta device."""
@@ -109,10 +110,7 @@ class Blueprint:
     def _prepare(self, model: nn.Module) -> None:
         settings = self.settings
         if settings.lora:
-            weights = weights_to_adapt(model, settings.lora_targets)
-            add_adapters(model, weights, settings.lora, settings.alpha, settings.seed)
-            if self.added:
-                add_token_rows(model, self.added, self.config.get_text_config().vocab_size)
+            self._add_adapters(model)
         else:
             freeze_all_but(model, settings.train_only)
         if settings.bias_rate:
@@ -121,8 +119,31 @@ class Blueprint:
         if settings.device != "cuda" and (self.fuses or not has_instructions(dtype)):  # torch's would then crawl.
             fuse_linears(model, dtype)
         if settings.device != "cuda" and self.fuses:
+            fuse_embeddings(model)
             fuse_norms(model)
+        if self.fuses:
             fuse_attention(model)
+
+    def _add_adapters(self, model: nn.Module) -> None:
+        settings, saved = self.settings, None
+        if settings.adapter:
+            from spola.models.lora.peft_files import read_for_training  # PEFT is slow to import.
+
+            outline: Any = self._source().outline()
+            saved = read_for_training(outline, settings.adapter, saved_prefixes(outline, self.config))
+            if others := saved.factors.keys() - set(weights_to_adapt(model, ["*"])):
+                raise ValueError(
+                    f"{settings.adapter} adapts {min(others)}, but only linear layers that are not tied, and experts, "
+                    "can go on training. Merge it with PEFT first."
+                )
+        weights = list(saved.factors) if saved else weights_to_adapt(model, settings.lora_targets)
+        add_adapters(
+            model, weights, settings.lora or 0, settings.alpha, settings.seed, saved.factors if saved else None
+        )
+        if self.added:
+            add_token_rows(model, self.added, self.config.get_text_config().vocab_size)
+        for name, (ids, rows) in saved.token_rows.items() if saved and self.added else ():
+            set_token_rows(model.get_submodule(name), ids, rows)
 
 
 def model_config(name: str | None) -> PreTrainedConfig:

@@ -70,7 +70,12 @@ def tokens_to_add(settings: Settings, inputs: "Inputs", checkpoints: Checkpoints
             )
         return begun
     first = new[0] if new and settings.lora else vocabulary  # Without LoRA, spare rows train like all others.
-    return new if inputs.largest_id >= first or ADDED_TOKENS in settings.lora_targets else ()
+    needed = new if inputs.largest_id >= first or ADDED_TOKENS in settings.lora_targets else ()
+    if not settings.adapter:
+        return needed
+    from spola.models.lora.peft_files import read_adapter, trained_tokens  # PEFT is slow to import.
+
+    return tuple(sorted({*needed, *trained_tokens(read_adapter(settings.adapter))}))
 
 
 def stored_state(checkpoints: Checkpoints) -> dict[str, Any] | None:
@@ -95,6 +100,8 @@ def name_special_tokens(
     sources = list(configs)
     if settings.model and settings.draws_weights:
         sources.append(read_generation_config(settings.model))
+    if settings.adapter:  # It may have learnt to stop at other tokens.
+        sources.append(read_generation_config(settings.adapter))
     ends = [index for source in sources for index in _listed(getattr(source, "eos_token_id", None))]
     if settings.draws_weights and tokenizer is not None:
         # The config may be written for another tokenizer, and its ids then stand for ordinary text in this one.

@@ -1,10 +1,10 @@
 """Turns micro-batches into their shares of a global batch's losses.
 
 Each term is summed over tokens or examples, so that no split of the batch can change the total. A micro-batch has T
-tokens, padding included, for which `real` [T] is False. Its L layers choose K of E experts each.
+tokens, padding included. Its L layers choose K of E experts each.
 """
 
-import inspect
+from collections import deque
 from typing import Any
 
 import torch
@@ -13,13 +13,18 @@ from torch.nn import functional
 
 from spola.data.batch import IGNORED, Batch
 from spola.models.fused.loss import Labelled, fuse_loss
+from spola.models.wrapping import names_in_forward
 from spola.parallel.build import ParallelModel
 from spola.train.settings import Settings
+from spola.train.step import router_losses
+from spola.train.step.router_losses import Tallies
 from spola.train.step.routing import Routing
+
+_GPU_WIDTHS = 128  # cuDNN plans its attention anew for each width, which takes about a second.
 
 
 class Objective:
-    """A step is `begin`, any number of `loss`, `own_sums`, `end`, and `commit` if the optimizer took it.
+    """A step is `begin`, a pipeline's run of `loss`, `own_sums`, `end`, and `commit` if the optimizer took it.
 
     `counts` [L, E] holds the tokens that chose each expert of each layer in the step, over all ranks once it has ended.
     """
@@ -27,7 +32,8 @@ class Objective:
     def __init__(self, parallel: ParallelModel, settings: Settings) -> None:
         self._model = model = parallel.module
         self._mesh, self._settings = parallel.mesh, settings
-        self.fuses_loss = fuse_loss(model)
+        self._pipeline, self._paddings = parallel.pipeline, deque[Tensor | None]()
+        self.fuses_loss = self._pipeline.is_last and fuse_loss(model)
         self.routing = Routing(model, parallel.layers)
         self.joins_samples = False
         """Whether packed samples run as one row, with the boundaries that recurrent and convolutional layers take."""
@@ -55,31 +61,41 @@ class Objective:
         self._labelled, self._tokens, self._examples, *shares = self._mesh.sum(sizes.to(self._mesh.device)).tolist()
         self._sums = torch.zeros(3, dtype=torch.float64, device=self._mesh.device)
         self.counts = torch.zeros_like(self.counts)
+        self._paddings.clear()
         return int(max(shares))
 
-    def loss(self, batch: Batch) -> Tensor:
-        """What to call backward on. Summed over micro-batches and data ranks, it is the global batch's objective."""
+    def loss(self, batch: Batch) -> Tensor | None:
+        """Summed over micro-batches and data ranks, it is the global batch's objective. Only the last stage has it."""
         routes = self._balance != "none" or bool(self._settings.z_loss)
         chosen: list[tuple[int, Tensor]] = []
         self.routing.chosen = chosen
         summed, router_logits, positions = self._forward(batch, routes)
         self.routing.chosen = None  # A recomputed layer must not count again.
-        real = positions >= 0
+        self._paddings.append(self.routing.padding)
         for layer, ids in chosen:
-            counted = real[:, None] & (ids >= 0)
+            counted = (positions[:, None] >= 0) & (ids >= 0)
             self.counts[layer].scatter_add_(0, ids.flatten().long().clamp(min=0), counted.flatten().long())
-        loss = summed / max(1, self._labelled)
-        balance = z_loss = torch.zeros_like(loss)
         if routes and router_logits:
             logits = torch.stack([layer.flatten(0, -2) for layer in router_logits]).float()
-            if self._balance != "none":
-                balance = self._balance_loss(logits, chosen, positions)
-            if self._settings.z_loss:
-                z_loss = summed_z_loss(logits, real) / max(1, self._tokens)
+            own = self._tallies(logits, chosen, positions, int((batch.positions == 0).sum()))
+            self._pipeline.tallies = router_losses.add(self._pipeline.tallies, own)
         elif routes and chosen and (self._settings.z_loss or self._settings.balance_coef):
             raise ValueError(f"{type(self._model).__name__} gives no router logits. Leave out the losses on them.")
+        if summed is None:
+            return None
+        loss, tallies = summed / max(1, self._labelled), self._pipeline.tallies
+        balance, z_loss = (
+            tallies[name] / tallies["layers"] / max(1, self._tokens) if name in tallies else torch.zeros_like(loss)
+            for name in ("global", "z")
+        )
+        if "counts" in tallies:
+            balance = router_losses.summed_example_balance(tallies, positions) / max(1, self._examples)
         self._sums += torch.stack([loss, balance, z_loss]).detach()
         return loss + self.balance_coef * balance + self._settings.z_loss * z_loss
+
+    def before_backward(self) -> None:
+        """Of the oldest micro-batch. Later ones may have run since, and a recomputed layer needs its own padding."""
+        self.routing.padding = self._paddings.popleft()
 
     def own_sums(self) -> Tensor:
         """What `end` needs, summed over all ranks. Tensor peers have the same figures, so only the first gives them."""
@@ -113,8 +129,8 @@ class Objective:
     def state(self, counts: list[list[int]]) -> None:
         self._before = self._before.new_tensor(counts).view_as(self._before)
 
-    def summed_token_loss(self, batch: Batch) -> Tensor:
-        """The language model's loss alone, outside any step."""
+    def summed_token_loss(self, batch: Batch) -> Tensor | None:
+        """The language model's loss alone, outside any step. Only the last stage has it."""
         summed, _, _ = self._forward(batch, routes=False)
         self.routing.padding = None
         return summed
@@ -133,26 +149,31 @@ class Objective:
             longest = dict.fromkeys(("max_length_q", "max_length_k"), int(positions.max()) + 1)
         return {name: tensor.to(self._mesh.device) for name, tensor in tensors.items()} | longest | {"use_cache": False}
 
-    def _forward(self, batch: Batch, routes: bool) -> tuple[Tensor, Any, Tensor]:
+    def _forward(self, batch: Batch, routes: bool) -> tuple[Tensor | None, Any, Tensor]:
         """The summed token loss, the layers' router logits, and the positions [T] of the tokens that ran."""
         # With no samples of our own, our peers' tokens still need our experts.
-        batch = batch.trimmed() if len(batch) else Batch.padding(1, 2)
+        batch = (
+            batch.trimmed(1 if self._mesh.device.type == "cpu" else _GPU_WIDTHS) if len(batch) else Batch.padding(1, 2)
+        )
         is_padded = bool((batch.positions < 0).any())
         targets = functional.pad(batch.labels[:, 1:], (0, 1), value=IGNORED)
         inputs: dict[str, Any] = self.inputs(batch) | {"output_router_logits": routes}
         targets, batch = targets.view_as(inputs["input_ids"]), batch.to(self._mesh.device)
         self.routing.padding = batch.positions.flatten() < 0 if is_padded else None
+        if not self._pipeline.is_last:
+            return None, self._model(**inputs).router_logits, batch.positions.flatten()
         results = self._fused_loss(inputs, targets.flatten()) if self.fuses_loss else None
         summed, router_logits = results or self._loss_of_logits(inputs, targets)
         return summed, router_logits, batch.positions.flatten()
 
     def _fused_loss(self, inputs: dict[str, Any], targets: Tensor) -> tuple[Tensor, Any] | None:
         """None, on every rank and from then on, if the model does more to its logits than scale and cap them."""
-        places, random_state = (targets != IGNORED).nonzero()[:, 0], torch.get_rng_state()
+        random: Any = torch.cuda if self._mesh.device.type == "cuda" else torch
+        places, random_state = (targets != IGNORED).nonzero()[:, 0], random.get_rng_state()
         results: tuple[Tensor, Any] | None = self._model(**inputs, labelled=Labelled(places, targets[places]))
         if results is None:
             self.fuses_loss = False
-            torch.set_rng_state(random_state)  # Or the first step after a resume would get other dropout.
+            random.set_rng_state(random_state)  # Or the first step after a resume would get other dropout.
             (self.routing.chosen or []).clear()
         return results
 
@@ -166,12 +187,21 @@ class Objective:
             targets = targets[inputs["logits_to_keep"]]
         return summed_token_loss(outputs.logits, targets), getattr(outputs, "router_logits", None)
 
-    def _balance_loss(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor) -> Tensor:
+    def _tallies(self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor, examples: int) -> Tallies:
+        tallies = {"layers": positions.new_full((), len(logits))}
+        if self._settings.z_loss:
+            tallies |= router_losses.z_tallies(logits, positions >= 0)
+        return tallies if self._balance == "none" else tallies | self._balance_of(logits, chosen, positions, examples)
+
+    def _balance_of(
+        self, logits: Tensor, chosen: list[tuple[int, Tensor]], positions: Tensor, examples: int
+    ) -> Tallies:
         follows_model = self._balance == "sequence" and self._has_own_balance
-        if follows_model and (self.routing.has_biases or len(chosen) != len(logits)):
+        each_has_logits = all(self.routing.has_logits) and len(chosen) == len(logits)
+        if follows_model and (self.routing.has_biases or not each_has_logits):
             probabilities = logits.softmax(-1)
             ids = probabilities.detach().topk(_setting(self._model, "num_experts_per_tok"), sorted=False).indices
-            return summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
+            return router_losses.example_tallies(probabilities, ids, positions, examples)
         chosen = [(layer, ids) for layer, ids in chosen if self.routing.has_logits[layer]]
         if len(chosen) != len(logits):
             raise ValueError(
@@ -184,11 +214,11 @@ class Objective:
         probabilities = logits.softmax(-1)
         if self._balance == "sequence":
             ids = torch.stack([ids for _, ids in chosen]).long()
-            return summed_example_balance(probabilities, ids, positions) / max(1, self._examples)
+            return router_losses.example_tallies(probabilities, ids, positions, examples)
         before = self._before[[layer for layer, _ in chosen]].float()
         before += before.sum(1, keepdim=True) == 0  # A run's first step takes the load to be even.
         shares = before * (chosen[0][1].shape[1] / before.sum(1, keepdim=True))
-        return summed_global_balance(probabilities, shares, positions >= 0) / max(1, self._tokens)
+        return router_losses.global_tallies(probabilities, shares, positions >= 0)
 
 
 def _setting(model: Any, name: str) -> Any:
@@ -198,7 +228,7 @@ def _setting(model: Any, name: str) -> Any:
 
 def _own_balance_coef(model: Any) -> float | None:
     """The weight of the balance loss that the model's forward would add, or None if it has none."""
-    used = inspect.unwrap(type(model).forward).__code__.co_names
+    used = names_in_forward(model)
     names = [name for name in ("router_aux_loss_coef", "aux_loss_coef") if hasattr(model, name) or name in used]
     return _setting(model, names[0]) if names else None
 
@@ -206,26 +236,3 @@ def _own_balance_coef(model: Any) -> float | None:
 def summed_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Cross-entropy of `logits` [..., V] over the `targets` [...] that are not IGNORED."""
     return functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="sum")
-
-
-def summed_example_balance(probabilities: Tensor, chosen: Tensor, positions: Tensor) -> Tensor:
-    """transformers' auxiliary loss of each example alone, from [L, T, E], the experts [L, T, K] and `positions` [T]."""
-    _, tokens, experts = probabilities.shape
-    real, example = positions >= 0, (positions == 0).cumsum(0)
-    places = (example[:, None] * experts + chosen.clamp(min=0)).flatten()
-    counts = places.new_zeros((tokens + 1) * experts)  # Integers, whose sums do not depend on a GPU's order.
-    counts.scatter_add_(0, places, (real[:, None] & (chosen >= 0)).long().flatten())
-    own = counts.view(-1, experts)[example].float() * real[:, None]  # [T, E]: those of each token's example.
-    lengths = places.new_zeros(tokens + 1).scatter_add_(0, example, real.long())
-    rows = (lengths[example, None] * len(chosen)).clamp(min=1).float()  # The example's tokens in all layers.
-    return (probabilities.sum(0) * (own / rows.square())).sum() * experts
-
-
-def summed_global_balance(probabilities: Tensor, shares: Tensor, real: Tensor) -> Tensor:
-    """The same loss for each layer, averaged, but with given `shares` [L, E] of the tokens that chose each expert."""
-    return ((probabilities * real[:, None]).sum(1) * shares).sum() * (shares.shape[1] / len(shares))
-
-
-def summed_z_loss(router_logits: Tensor, real: Tensor) -> Tensor:
-    """The squared log-sum-exp of `router_logits` [L, T, E], averaged over the layers."""
-    return (router_logits.logsumexp(-1).square() * real).sum() / len(router_logits)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from spola.compat.dtensor import values
 from spola.data import Batch
+from spola.models.absent import Absent
 from spola.train.step.evaluate import evaluating
 from spola.train.step.trainer import Trainer
 
@@ -73,19 +74,20 @@ def _changes(trainer: Trainer, positions: Tensor, swapped: Tensor) -> Tensor:
     try:
         with evaluating(trainer):
             for own in (tokens, torch.where(swapped, tokens.flip(0), tokens)):
-                logits = trainer.model(**objective.inputs(Batch(own, own, positions.expand(2, -1)))).logits
+                logits = trainer.logits(**objective.inputs(Batch(own, own, positions.expand(2, -1))))
+                logits = torch.ones(*own.shape, 1, device=device) if logits is None else logits
                 results.append(logits.reshape(2, len(positions), -1)[:, ~swapped].float().nan_to_num(neginf=0))
     finally:
         objective.routing.padding = None
     changes = (results[0] - results[1]).norm(dim=-1) / results[0].norm(dim=-1).clamp(min=1e-30)
-    return trainer.mesh.sum_all(changes) / trainer.mesh.degrees.ranks
+    return trainer.mesh.sum_world(changes) / trainer.mesh.degrees.ranks
 
 
 @contextlib.contextmanager
 def _without_zeros(trainer: Trainer) -> Iterator[None]:
     """A new model may have zeros that shut a way which training will open, as in a convolution's kernel."""
     trained = (p for p in trainer.model.parameters() if p.requires_grad and trainer.settings.draws_weights)
-    parts = [values(p.detach()) for p in trained]
+    parts = [values(p.detach()) for p in trained if not isinstance(p, Absent)]
     zeros = [(part, mask) for part in parts if (mask := part == 0).any()]
     for part, mask in zeros:
         part.masked_fill_(mask, 0.05)

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional
 
 from spola.compat.transformers_models import router_classes
+from spola.models.absent import Absent
 from spola.models.expert_layer import ExpertLayer, block_of, expert_layers
 
 # What transformers' models call the bias that takes part in choosing experts, but not in weighting them.
@@ -62,6 +63,8 @@ class Routing:
         """Up by `rate` for each expert with fewer than its layer's mean of `counts` [L, E], and down for the busier."""
         for number, (owner, leaf) in self._biases.items():
             bias, own = getattr(owner, leaf), counts[number, : self.sizes[number]]
+            if isinstance(bias, Absent):
+                continue
             change = rate * torch.sign(own.sum() - own * len(own))
             change = functional.pad(change, (0, bias.numel() - len(own))).view(bias.shape)
             if isinstance(bias, DTensor):

@@ -1,10 +1,10 @@
 """One step of training: forward and backward in micro-batches, gradient sync, clipping and the update."""
 
-import ctypes
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from spola.data import Batch
 from spola.exchange import Exchange
 from spola.interrupts import STOP_SIGNALS
+from spola.memory.heap import keep_freed_memory
 from spola.models.seeds import derive_seed
 from spola.parallel.build import ParallelModel
 from spola.parallel.step.update import Update
@@ -20,8 +21,7 @@ from spola.train.model.build import Blueprint, build_mesh
 from spola.train.recipe import micro_batch_of, recipe_of
 from spola.train.settings import Settings
 from spola.train.step.objective import Objective
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from spola.train.step.optimizers import by_decay, make_optimizer
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,14 @@ class Trainer:
 
     def __init__(self, parallel: ParallelModel, settings: Settings) -> None:
         self.model, self.mesh, self.recipe = parallel.module.train(), parallel.mesh, parallel.recipe
-        self.layers, self.settings = parallel.layers, settings
+        self.layers, self.pipeline, self.settings = parallel.layers, parallel.pipeline, settings
+        self.copies = parallel.gradients.shared.copies
+        parallel.gradients.fuses_accumulation = True
         self.objective = Objective(parallel, settings)
-        self._decays = _by_decay(parallel)
-        self.optimizer = _make_optimizer(self._decays.values(), settings)
+        self._decays = by_decay(parallel)
+        self.optimizer = make_optimizer(parallel, self._decays.values(), settings)
         self._update = Update(self.optimizer, [parallel.gradients], self.recipe, self.mesh)
-        _keep_freed_memory()
+        keep_freed_memory()
 
     @property
     def exchanges(self) -> list[Exchange]:
@@ -76,9 +78,16 @@ class Trainer:
             for group, decays in zip(self.optimizer.param_groups, self._decays, strict=True):
                 # Each step, as a checkpoint brings its own run's values.
                 group.update(lr=lr, weight_decay=self.settings.weight_decay if decays else 0.0)
+                group.update({"betas": self.settings.betas} if "betas" in group else {})
             self._update.step()
             self.objective.commit()
         return result
+
+    def logits(self, **inputs: Any) -> Tensor | None:
+        """Of one pass under no_grad. Collective; only the last stage gets them."""
+        outputs = []
+        self.pipeline.run(1, lambda _: outputs.append(self.model(**inputs)))
+        return outputs[0].logits if self.pipeline.is_last else None
 
     def reseed(self, *purpose: object) -> None:
         # torch.manual_seed takes milliseconds: it notes a traceback for each kind of device that is not there.
@@ -94,9 +103,12 @@ class Trainer:
         update, largest = self._update, max(1, self.objective.begin(batch))
         micro_batch = micro_batch_of(self.settings, self.recipe, largest)
         self.optimizer.zero_grad()  # The first backward pass hands over its own tensor: nothing to zero or add.
-        for start in range(0, largest, micro_batch):
-            update.accumulate(is_last=start + micro_batch >= largest)
-            (self.objective.loss(batch[start : start + micro_batch]) * update.loss_scale).backward()
+
+        def forward(index: int) -> Tensor | None:
+            loss = self.objective.loss(batch[index * micro_batch : (index + 1) * micro_batch])
+            return None if loss is None else loss * update.loss_scale
+
+        self.pipeline.run(-(-largest // micro_batch), forward, self.objective.before_backward)
         update.settle()
         update.unscale(1 / update.loss_scale)
         signals = self._signal_flags(caught)
@@ -105,7 +117,7 @@ class Trainer:
 
     def agree_on_signal(self, caught: Container[int]) -> int:
         """The signal that some rank has caught, or 0. Collective."""
-        return _any_signal(self.mesh.sum_all(self._signal_flags(caught)))
+        return _any_signal(self.mesh.sum_world(self._signal_flags(caught)))
 
     def _signal_flags(self, caught: Container[int]) -> Tensor:
         return torch.tensor([number in caught for number in STOP_SIGNALS], dtype=torch.float64, device=self.mesh.device)
@@ -113,30 +125,6 @@ class Trainer:
 
 def _any_signal(flags: Tensor) -> int:
     return int(max(compress(STOP_SIGNALS, flags.tolist()), default=0))
-
-
-def _by_decay(parallel: ParallelModel) -> dict[bool, list[Tensor]]:
-    """The trained parameters, by whether they are matrices (or one for each expert), or biases and norms' scales."""
-    of_experts = {own for layer in parallel.layers.values() for own in layer.module.parameters(recurse=False)}
-    groups: dict[bool, list[Tensor]] = {}
-    for parameter in parallel.module.parameters():
-        if parameter.requires_grad:
-            groups.setdefault(parameter.ndim - (parameter in of_experts) >= 2, []).append(parameter)
-    return groups
-
-
-def _make_optimizer(groups: Iterable[list[Tensor]], settings: Settings) -> torch.optim.Optimizer:
-    parameters = [{"params": members} for members in groups]
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, foreach=True)
-    return torch.optim.AdamW(parameters, betas=(0.9, 0.95), fused=True)
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning a step's activations to the kernel, only to fault every page in again next step."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)  # A block that is mapped by itself is unmapped when it is freed.
-    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def make_trainer(settings: Settings, config: PreTrainedConfig) -> Trainer:
