@@ -36,5 +36,5 @@ def test_the_gpu_benchmark_runs_in_tritons_interpreter():
 def test_the_gpu_benchmarks_peer_gives_the_bits_of_transformers():
     mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("ep", "tp"))
     inputs = SHAPE.draw(GIVEN, "cpu")
-    expected = AllToAllEP(exchange._NoExperts(2), mesh["ep"], mesh["tp"])(*inputs)
+    expected = AllToAllEP(exchange.NoExperts(2), mesh["ep"], mesh["tp"])(*inputs)
     assert torch.equal(exchange_gpu.with_torch_operations(*inputs, SHAPE.experts), expected)

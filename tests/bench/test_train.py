@@ -24,7 +24,7 @@ def test_every_set_up_is_timed_beside_the_limit_and_speed_ups_are_over_the_peers
 
 
 def test_a_contender_with_another_loss_fails_the_benchmark(monkeypatch):
-    monkeypatch.setattr(train, "_spola", lambda *_: lambda: 1.0)
+    monkeypatch.setattr(train, "spola_step", lambda *_: lambda: 1.0)
     monkeypatch.setattr(train, "peer_types", lambda _: ["float32"])
     with pytest.raises(RuntimeError, match=r"At step 1, spola's loss is 1\.0"):
         measure(SMALL, ranks=2, rounds=1, steps=1, compiles=False)

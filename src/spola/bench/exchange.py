@@ -39,7 +39,7 @@ def check_result(y: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(y, expected, rtol=tolerance, atol=1e-4)
 
 
-class _NoExperts(torch.nn.Module):
+class NoExperts(torch.nn.Module):
     """Leaves rows as they are, so that only the peer's exchange is timed."""
 
     def __init__(self, num_experts: int) -> None:
@@ -57,7 +57,7 @@ def _measure(shape: Shape, given: options.Exchange, mesh: DeviceMesh) -> Record:
     exchange = Exchange(shape.experts, transport=given.transport)
     # What experts would give: an ordinary tensor, not the one that dispatch has just written.
     results = exchange.dispatch(x, ids).rows.clone()
-    peer = AllToAllEP(_NoExperts(shape.experts // mesh["ep"].size()), mesh["ep"], mesh["tp"])
+    peer = AllToAllEP(NoExperts(shape.experts // mesh["ep"].size()), mesh["ep"], mesh["tp"])
     source = x.repeat(given.top_k, 1)
     target = torch.empty_like(source)
     contenders: dict[str, Callable[[], Tensor]] = {

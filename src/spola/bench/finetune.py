@@ -76,15 +76,19 @@ def _spola(given: options.Finetune, batch: Batch, set_up: SetUp) -> Step:
     return lambda: (trainer.step(share, _LR).loss, trained)
 
 
+def peft_config(model: Any, rank: int) -> LoraConfig:
+    """For the weights that `spola train` would adapt."""
+    names = weights_to_adapt(model, ())
+    linears = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+    experts = [name for name in names if not name.endswith(".weight")]
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=linears, target_parameters=experts)
+
+
 def _peft(given: options.Finetune, batch: Batch, set_up: SetUp) -> Step:
     base: Any = transformers.AutoModelForCausalLM.from_pretrained(
         given.model, dtype=getattr(torch, set_up.dtype), experts_implementation=set_up.experts
     )
-    names = weights_to_adapt(base, ())
-    linears = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
-    experts = [name for name in names if not name.endswith(".weight")]
-    config = LoraConfig(r=given.lora, lora_alpha=2 * given.lora, target_modules=linears, target_parameters=experts)
-    model = get_peft_model(base, config).train()
+    model = get_peft_model(base, peft_config(base, given.lora)).train()
     forward = torch.compile(model) if set_up.is_compiled else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=_LR, betas=(0.9, 0.95), weight_decay=0, fused=True)

@@ -109,6 +109,25 @@ class Exchange(_OnAnyDevice, Options):
 
 
 @dataclass(frozen=True)
+class Experts(Options):
+    """Forward and backward of one layer's experts in one process, beside transformers' `grouped_mm` experts.
+
+    The default shape is that of Qwen3-30B-A3B. Both sort the tokens, multiply, weigh and sum; the router is left out.
+    """
+
+    tokens: int | None = None
+    """By default 32,768 on a GPU, and 512 on CPUs."""
+    hidden: int = 2048
+    experts: int = 128
+    expert_hidden: int = 768
+    top_k: int = 8
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU if there is one. The type is bfloat16, or float32 on a CPU without instructions for that."""
+    rounds: int = 3
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
 class Finetune(_OfTraining, Options):
     """Time a LoRA step on CPUs, beside transformers with PEFT in one process on the same cores.
 
@@ -154,6 +173,48 @@ class Generate(_OnAnyDevice, Options):
     gguf: str | None = None
     """The same model as a GGUF file, on which llama.cpp is the peer in place of transformers. It needs the package
     llama-cpp-python."""
+
+
+@dataclass(frozen=True)
+class Prompts(Options):
+    """Time the decoding of many prompts at once on CPUs, beside one alone and transformers' batched `generate`.
+
+    The prompts are passages of English, which take different experts. `speedup` is over Spola with one.
+    """
+
+    model: str = GRANITE
+    """A Hub id or a folder."""
+    batch: int = 16
+    """Prompts."""
+    prompt_tokens: int = 32
+    """Tokens in each."""
+    new_tokens: int = 24
+    """Timed decode steps."""
+    rounds: int = 2
+    """Turns for each contender."""
+
+
+@dataclass(frozen=True)
+class Trl(Options):
+    """Time TRL's SFTTrainer with LoRA in one process on CPUs, with `experts_implementation="spola"` and without.
+
+    Adapters are on attention and on the experts, and the text is English. Each runs with TRL's default of activation
+    checkpointing and without, and `speedup` is over transformers' best with the same choice. It needs the trl extra,
+    and the default model 16 GB.
+    """
+
+    model: str = GRANITE
+    """A Hub id or a folder."""
+    lora: int = 16
+    """The adapters' rank."""
+    global_batch: int = 4
+    """Samples in a step."""
+    seq_len: int = 256
+    """Tokens in a sample."""
+    steps: int = 2
+    """Timed steps in a turn, after one that is not; the median counts."""
+    rounds: int = 1
+    """Turns for each contender."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +280,27 @@ class Servers(Options):
     batch: int = 8192
     """Ids a step."""
     rounds: int = 5
+    """Turns for each contender; the median counts."""
+
+
+@dataclass(frozen=True)
+class Hosts(Options):
+    """The exchange and a training step on two hosts of one rank, beside transformers on Gloo over the same link.
+
+    The hosts are network namespaces, joined by a link that `tc` holds to a rate; making them needs root, or `unshare
+    -rn`. `link` counts what the busier direction carried, with headers. `needed` is the time that the bytes which must
+    cross take at the rate. `rounds` counts the waits for a message from the other host.
+    """
+
+    link: float = 1.0
+    """Gbit/s in each direction."""
+    tokens: tuple[int, ...] = (1, 128, 2048)
+    """Tokens on each rank in the exchange, of 1,024 values in bfloat16, for 8 of 32 experts."""
+    global_batch: int = 16
+    """Samples in a training step, with the model and the samples of `spola bench train`."""
+    steps: int = 1
+    """Timed steps in a turn, after one that is not."""
+    rounds: int = 3
     """Turns for each contender; the median counts."""
 
 

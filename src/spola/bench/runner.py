@@ -39,7 +39,7 @@ class Steps(NamedTuple):
     results: list[Any]
     """Of all."""
     peak_bytes: int
-    """The ranks' peak resident memory, summed."""
+    """The ranks' peak memory, resident or on their GPUs, summed."""
 
 
 def take_turns(contenders: Mapping[Key, Contender], rounds: int) -> dict[Key, list[Any]]:
@@ -57,10 +57,12 @@ def time_steps(prepare: Callable[[], Callable[[], Any]], untimed: int, timed: in
     """A turn of training. `prepare()` gives the step, which must end with the ranks together. Collective."""
     step, seconds, results = prepare(), [], []
     for _ in range(untimed + timed):
-        start = time.perf_counter()
+        start = _now()
         results.append(step())
-        seconds.append(time.perf_counter() - start)
-    return Steps(seconds[untimed:], results, 1024 * sum(team_of().gather(getrusage(RUSAGE_SELF).ru_maxrss)))
+        seconds.append(_now() - start)
+    on_gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    peak = on_gpu or 1024 * getrusage(RUSAGE_SELF).ru_maxrss
+    return Steps(seconds[untimed:], results, sum(team_of().gather(peak)))
 
 
 def _now() -> float:

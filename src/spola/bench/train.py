@@ -6,7 +6,7 @@ import statistics
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -36,6 +36,15 @@ from spola.train.step.trainer import make_trainer
 _LR = 1e-4
 _LOSS_TOLERANCE = {"float32": 2e-3, "bfloat16": 2e-2}  # transformers pools its balance loss over a rank's batch.
 _MIB = 1 << 20
+_ON_GPUS: dict[str, Any] = {  # The CPUs' model would only time a GPU's launches.
+    "hidden": 2048,
+    "layers": 2,
+    "experts": 48,
+    "expert_hidden": 768,
+    "top_k": 8,
+    "seq_len": 4096,
+    "vocabulary": 32768,
+}
 
 
 @dataclass(frozen=True)
@@ -63,14 +72,15 @@ class Workload:
             moe_intermediate_size=self.expert_hidden,
         )
 
-    def share(self) -> Tensor:
+    def share(self, mesh: Mesh | None = None) -> Tensor:
         """This rank's part of the batch."""
         shape = self.global_batch, self.seq_len
         batch = torch.randint(self.vocabulary, shape, generator=torch.Generator().manual_seed(0))
         if self.real_text:
             words = re.findall(r"\w+|\S", ENGLISH)[: batch.numel()]
             batch = torch.tensor([zlib.crc32(word.encode()) % self.vocabulary for word in words]).view(shape)
-        return batch.tensor_split(dist.get_world_size())[dist.get_rank()].to(self.device)
+        count, index = (dist.get_world_size(), dist.get_rank()) if mesh is None else (mesh.data_size, mesh.data_rank)
+        return batch.tensor_split(count)[index].to(self.device)
 
     def operations(self) -> float:
         """Floating-point operations in the matrix products of one step, forward and backward."""
@@ -78,14 +88,18 @@ class Workload:
         return 6.0 * self.global_batch * self.seq_len * self.hidden * (self.layers * layer + self.vocabulary)
 
 
-def _spola(workload: Workload, _folder: str, set_up: SetUp) -> Callable[[], float]:
-    """It draws the weights that are in the folder, as a run from scratch does."""
-    trainer = make_trainer(Settings(device=workload.device, dtype=set_up.dtype), workload.config())
-    batch = Batch.of(workload.share())
+def save_model(workload: Workload, folder: str) -> None:
+    """The weights that Spola's trainer draws."""
+    load(Drawn(workload.config(), 0), Recipe(), Mesh()).save_pretrained(folder)  # type: ignore[operator]
+
+
+def spola_step(workload: Workload, settings: Settings) -> Callable[[], float]:
+    trainer = make_trainer(settings, workload.config())
+    batch = Batch.of(workload.share(trainer.mesh))
     return lambda: trainer.step(batch, _LR).loss
 
 
-def _transformers(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
+def transformers_step(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
     """The same step, with the same optimizer and float32 masters, on transformers' FSDP and expert parallelism."""
     ranks, tokens = dist.get_world_size(), workload.share()
     layout = DistributedConfig(fsdp_size=ranks, ep_size=ranks) if ranks > 1 else None
@@ -121,7 +135,15 @@ def _transformers(workload: Workload, folder: str, set_up: SetUp) -> Callable[[]
 
 
 def _prepare(workload: Workload, folder: str, set_up: SetUp) -> Callable[[], float]:
-    return (_spola if set_up.name == SPOLA else _transformers)(workload, folder, set_up)
+    if set_up.name == SPOLA:
+        return spola_step(workload, Settings(device=workload.device, dtype=set_up.dtype))
+    return transformers_step(workload, folder, set_up)
+
+
+def check_losses(ours: Sequence[float], theirs: Sequence[float], contender: object, dtype: str) -> None:
+    for step, (own, other) in enumerate(zip(ours, theirs, strict=True), 1):
+        if not abs(own - other) <= _LOSS_TOLERANCE[dtype]:
+            raise RuntimeError(f"At step {step}, spola's loss is {own}, but that of {contender} is {other}.")
 
 
 def measure(workload: Workload, *, ranks: int, rounds: int, steps: int, compiles: bool) -> list[Record]:
@@ -134,20 +156,19 @@ def measure(workload: Workload, *, ranks: int, rounds: int, steps: int, compiles
     peers = product(peer_types(workload.device), sorted({1, ranks}), ("grouped_mm", "eager"))
     set_ups = [*(SetUp(SPOLA, dtype, ranks) for dtype in TYPES), *(SetUp("transformers", *peer) for peer in peers)]
     with tempfile.TemporaryDirectory() as folder:
-        load(Drawn(workload.config(), 0), Recipe(), Mesh()).save_pretrained(folder)  # type: ignore[operator]
+        save_model(workload, folder)
         devices = Devices(workload.device, ranks).backend, workload.device
         prepare = partial(_prepare, workload, folder)
         turns, rates = race(prepare, set_ups, *devices, rounds=rounds, steps=steps, compiles=compiles)
     for set_up, own in turns.items():
-        for step, (theirs, ours) in enumerate(zip(own[-1].results, turns[set_ups[0]][0].results, strict=True), 1):
-            if not abs(theirs - ours) <= _LOSS_TOLERANCE[set_up.dtype]:
-                raise RuntimeError(f"At step {step}, spola's loss is {ours}, but that of {set_up} is {theirs}.")
+        check_losses(turns[set_ups[0]][0].results, own[-1].results, set_up, set_up.dtype)
     return records_of(turns, rates, workload.global_batch * workload.seq_len, workload.operations())
 
 
 def run(given: options.Train) -> Results:
     devices = choose_devices(given.device, given.ranks, cpu_ranks=2)
     work = Workload(global_batch=max(4, 2 * devices.ranks), device=devices.type, real_text=given.real_text)
+    work = dataclasses.replace(work, **_ON_GPUS) if devices.type == "cuda" else work
     records = measure(work, ranks=devices.ranks, rounds=given.rounds, steps=given.steps, compiles=given.compile)
     layouts = launch(measure_layouts, work, given.steps, ranks=devices.ranks, backend=devices.backend, threads=1) or []
     title = (
@@ -181,7 +202,7 @@ def measure_layout(workload: Workload, settings: Settings, steps: int) -> dict[s
     gradients = _storages(parameter.grad for parameter in parameters)
     trainer.objective.begin(batch)
     with _Peak(state | gradients) as peak:  # The gradients are there, so this pass adds to them.
-        trainer.objective.loss(batch).backward()
+        trainer.pipeline.run(1, lambda _: trainer.objective.loss(batch))
     return {
         "parameters_and_optimizer_mib": sum(storage.nbytes() for storage in state) / _MIB,
         "gradients_mib": sum(storage.nbytes() for storage in gradients) / _MIB,
@@ -191,7 +212,9 @@ def measure_layout(workload: Workload, settings: Settings, steps: int) -> dict[s
 
 
 def _storages(tensors: Iterable[object]) -> set[UntypedStorage]:
-    return {values(tensor).untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)}
+    return {
+        values(tensor).untyped_storage() for tensor in tensors if isinstance(tensor, Tensor) and not tensor.is_sparse
+    }
 
 
 class _Peak(TorchDispatchMode):
