@@ -21,7 +21,8 @@ from tests.s3 import endpoint  # noqa: F401  (a fixture)
 # Triton reads this when it is first imported, which torch may do at any time.
 os.environ["TRITON_INTERPRET"] = "0" if os.environ.get("SPOLA_TEST_GPU") else "1"
 
-_GROUPS = pytest.StashKey[dict]()
+_GROUPS = pytest.StashKey[dict]()  # In the order of their last use.
+_MOST_KEPT_RANKS = 24  # Each holds on to 100 MB or more.
 
 
 def pytest_configure(config):
@@ -67,8 +68,10 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     layout, backend = group
     groups = pyfuncitem.session.stash[_GROUPS]
-    if group not in groups:
-        groups[group] = Ranks(layout, backend) if isinstance(layout, int) else Ranks(len(layout), backend, layout)
+    size, hosts = (layout, None) if isinstance(layout, int) else (len(layout), layout)
+    groups[group] = groups.pop(group, None) or Ranks(size, backend, hosts)
+    while len(groups) > 1 and sum(len(ranks.processes) for ranks in groups.values()) > _MOST_KEPT_RANKS:
+        groups.pop(next(iter(groups))).close()
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     try:
         groups[group].run(pyfuncitem.obj, **arguments)
