@@ -30,8 +30,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     """Runs the model's forward under autocast. Results come back in float32, as a loss outside it needs them."""
     wrap_forward(model, _run, dtype, device_type)
     for module in model.modules():
-        names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
-        if "index_add_" in names and _is_of_transformers(module) and not expert_layer(module):
+        if "index_add_" in names_in_forward(module) and _is_of_transformers(module) and not expert_layer(module):
             wrap_forward(module, _in_one_type)
 
 
