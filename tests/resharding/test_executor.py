@@ -119,8 +119,8 @@ def test_scratch_memory_stays_under_the_bound(threads, monkeypatch, placement, s
         peak[thread] = max(peak[thread], sum(storage.nbytes() for ref in live[thread] if (storage := ref())))
         return tensor
 
-    monkeypatch.setattr(transport, "empty", watched)
-    monkeypatch.setattr(executor, "empty", watched)
+    monkeypatch.setattr(transport, "empty_on", watched)
+    monkeypatch.setattr(executor, "empty_on", watched)
     shape = (3, 30 if scratch_bytes < 1000 else 1000, 2)
     run(threads, [(shape, Case([0, 1, 2], [placement]), Case([3, 1], [Shard(2)]))] * 2, 4, scratch_bytes)
     assert 0 < max(peak.values()) <= scratch_bytes < 8 * math.prod(shape) / 2
@@ -138,7 +138,7 @@ def test_half_floats_are_summed_in_float32(threads):
 
 
 def test_large_pieces_travel_from_where_they_lie(threads, monkeypatch):
-    monkeypatch.setattr(transport, "empty", None)
+    monkeypatch.setattr(transport, "empty_on", None)
     whole = numbered((4, 1 << 14))
     wires = run(threads, [(whole.shape, Case([0, 1], [Shard(0)]), Case([1, 0], [Replicate()]))], 2)
     assert wires.received[0] == whole.nbytes // 2

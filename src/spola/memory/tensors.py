@@ -165,3 +165,12 @@ def describe(tensor: object) -> str:
     if tensor.is_nested:
         return "a nested tensor"
     return f"{NAMES[tensor.dtype]}{list(tensor.shape)}"
+
+
+def empty_on(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return pool.empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on `device`, without waiting for the work before it."""
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)

@@ -12,6 +12,7 @@ from spola.exchange.transports.all_to_all import AllToAll
 from spola.exchange.transports.carrier import HEAD_WORDS, REFUSED, Heads, Integers, Load, Reply
 from spola.exchange.transports.communicator import Communicator
 from spola.kernels.rows import Kernels
+from spola.memory.tensors import upload
 
 _WORDS = 512  # Of a header: the head, and then sizes.
 MOST_SIZES = _WORDS - HEAD_WORDS
@@ -20,11 +21,6 @@ MOST_SIZES = _WORDS - HEAD_WORDS
 def reads_are_free(device: torch.device) -> bool:
     """To read a GPU's tensor, the host has to wait for all work before it, and the GPU then waits for the host."""
     return device.type == "cpu"
-
-
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    """A CPU tensor on `device`, without that wait."""
-    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
 class Handshakes:

@@ -16,11 +16,12 @@ from torch.nn.functional import pad
 from spola.exchange.placement import Placement
 from spola.exchange.transports.carrier import Carrier, Integers, Load
 from spola.exchange.transports.communicator import Communicator
-from spola.exchange.transports.handshake import MOST_SIZES, upload
+from spola.exchange.transports.handshake import MOST_SIZES
 from spola.exchange.transports.routes import Crossing, LocalRoute, PackedRoute, take
 from spola.kernels.quant import Quant
 from spola.kernels.rows import Kernels, Sorted
 from spola.kernels.rows.reference import round_up
+from spola.memory.tensors import upload
 
 _BAD = -2  # In place of any id that is out of range.
 

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from spola.compat.dtensor import local
-from spola.exchange.transports.handshake import upload
 from spola.kernels.cross_entropy import Head, summed_cross_entropy, transform
 from spola.kernels.native import NATIVE_TYPES, autocast_type
+from spola.memory.tensors import upload
 from spola.models.lora.adapters import plain_adapters
 from spola.models.lora.token_rows import TOKEN_IDS, TOKEN_ROWS
 from spola.models.wrapping import wrap_forward

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spola.group.errors import MismatchError
-from spola.memory import pool
+from spola.memory.tensors import NAMES, empty_on
 
 RELAYED = (ValueError, TypeError)
 """The errors that a stage sends in place of a message, so that all raise them."""
@@ -56,7 +56,7 @@ class Neighbour:
 
     def send(self, mark: str, outline: Any, tensors: list[Tensor]) -> None:
         """Does not wait."""
-        forms = [[str(one.dtype).removeprefix("torch."), list(one.shape), one.requires_grad] for one in tensors]
+        forms = [[NAMES[one.dtype], list(one.shape), one.requires_grad] for one in tensors]
         self._start({"mark": mark, "outline": outline, "tensors": forms}, tensors)
 
     def send_error(self, error: Exception) -> None:
@@ -72,8 +72,8 @@ class Neighbour:
                 f"Rank {dist.get_rank()} is at {mark}, but the stage beside it is at {header['mark']}. All stages must "
                 "make the same calls, with equally many micro-batches."
             )
-        tensors = [self._receive(self._room(shape, getattr(torch, dtype))) for dtype, shape, _ in header["tensors"]]
-        return Message(header["outline"], tensors, [flag for _, _, flag in header["tensors"]])
+        rooms = (empty_on(shape, getattr(torch, dtype), self._device) for dtype, shape, _ in header["tensors"])
+        return Message(header["outline"], list(map(self._receive, rooms)), [flag for _, _, flag in header["tensors"]])
 
     def finish(self, but: int = 0) -> None:
         """Waits for all but the latest messages, and lets go of their tensors."""
@@ -86,10 +86,6 @@ class Neighbour:
         text = torch.frombuffer(bytearray(json.dumps(header).encode()), dtype=torch.uint8)
         parts = [torch.tensor([len(text)]), text, *(one.detach().to(self._device).contiguous() for one in tensors)]
         self._sending.append([(dist.isend(part, group=self._outward, group_dst=self._peer), part) for part in parts])
-
-    def _room(self, shape: list[int], dtype: torch.dtype) -> Tensor:
-        is_cpu = self._device.type == "cpu"
-        return pool.empty(tuple(shape), dtype) if is_cpu else torch.empty(shape, dtype=dtype, device=self._device)
 
     def _receive(self, room: Tensor) -> Tensor:
         dist.recv(room, group=self._inward, group_src=self._peer)

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import Placement, Replicate
 
 from spola.compat.dtensor import AsyncCollectiveTensor
-from spola.memory.tensors import memory_problem
+from spola.memory.tensors import empty_on, memory_problem
 from spola.resharding.planner.route import Route
 from spola.resharding.runtime.executor import Task, check_dtype, check_scratch, execute
 from spola.resharding.runtime.handshake import Handshake, repeats_of
 from spola.resharding.runtime.patterns import Setting, choose, recognise
-from spola.resharding.runtime.transport import backend_of, empty, usual_device
+from spola.resharding.runtime.transport import backend_of, usual_device
 
 
 class Call(NamedTuple):
@@ -36,7 +36,7 @@ class Call(NamedTuple):
         if route.changes_nothing:
             result = local
         else:
-            result = empty(shape, local.dtype, local.device)
+            result = empty_on(shape, local.dtype, local.device)
             if handshake is not None:
                 self._move(Task(route, local, result, fresh=True), handshake)
         if handshake is not None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from spola.memory.tensors import empty_on
 from spola.resharding.planner.route import Part, Pass, Piece, Route
-from spola.resharding.runtime.transport import Cargo, Peers, Traffic, empty
+from spola.resharding.runtime.transport import Cargo, Peers, Traffic
 
 SCRATCH_BYTES = 64 << 20
 _LEAST_SCRATCH_BYTES = 256
@@ -102,7 +103,7 @@ def _run_batch(batch: list[tuple[Task, Pass]], peers: Peers, scratch_bytes: int)
 def _start_total(job: Task, work: Pass, traffic: Traffic) -> torch.Tensor:
     """The tensor in which this rank reduces its share, holding its own term so far."""
     assert work.reduce is not None
-    total = empty(work.middle, job.total_dtype, job.source.device) if job.needs_middle else job.target
+    total = empty_on(work.middle, job.total_dtype, job.source.device) if job.needs_middle else job.target
     if sum(math.prod(piece.size) for piece, _ in work.reduce.copies) < math.prod(work.middle):
         for piece in work.share:
             box(total, piece).fill_(_neutral(job.route.reduction, total.dtype))

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from spola.compat.distributed import all_gather_single, reduce_scatter_single
+from spola.memory.tensors import empty_on
 from spola.resharding.planner.layout import Split
 from spola.resharding.planner.route import Piece, Route, slabs
 from spola.resharding.runtime.executor import Task, box
-from spola.resharding.runtime.transport import empty
 
 _OPERATIONS: dict[str | None, Any] = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _REDUCIBLE = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
@@ -164,7 +164,7 @@ def _run_reduce_scatter(job: Task, setting: Setting, rank: int, group: dist.Proc
     dim = next(dim for dim, size in enumerate(job.target.shape) if size != job.source.shape[dim])
     terms = job.source.unflatten(dim, (group.size(), -1)).movedim(dim, 0)
     if not terms.is_contiguous():
-        terms = empty(terms.shape, terms.dtype, terms.device).copy_(terms)
+        terms = empty_on(terms.shape, terms.dtype, terms.device).copy_(terms)
     reduce_scatter_single(job.target.view(-1), terms.view(-1), _OPERATIONS[job.route.reduction], group)
     _average(job)
 

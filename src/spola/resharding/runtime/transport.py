@@ -12,7 +12,7 @@ import torch.distributed as dist
 from spola.group.errors import PeerError
 from spola.group.team import team_of
 from spola.memory import pool
-from spola.memory.tensors import is_dense
+from spola.memory.tensors import empty_on, is_dense
 
 _TAG = 0x5E5A  # Keeps clear of the caller's own sends, on backends that have tags.
 _PEERS_A_ROUND = 16
@@ -20,10 +20,6 @@ _SMALL_BYTES = 128 << 10  # Below this, packing costs less than another message.
 _IN_TURN_BYTES = 2 << 20  # Above this, sending both ways at once gains more than it loses.
 
 Message = tuple[int, torch.Tensor]
-
-
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return pool.empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
 
 
 def backend_of(group: dist.ProcessGroup | None, device: torch.device) -> str:
@@ -188,10 +184,10 @@ def _stage(bundle: list[Cargo], device: torch.device) -> tuple[torch.Tensor, lis
     view, dtype, land = bundle[0]
     if len(bundle) == 1:
         ready = (view.dtype, view.device, land) == (dtype, device, torch.Tensor.copy_) and is_dense(view)
-        place = view if ready else empty(view.shape, dtype, device)
+        place = view if ready else empty_on(view.shape, dtype, device)
         return place.as_strided((place.numel(),), (1,)).view(torch.uint8), [] if ready else [(bundle[0], place)]
     sizes = [piece.nbytes for piece in bundle]
-    message = empty((sum(sizes),), torch.uint8, device)
+    message = empty_on((sum(sizes),), torch.uint8, device)
     places = zip(bundle, message.split_with_sizes(sizes), strict=True)
     return message, [(piece, place.view(piece.dtype).view(piece.view.shape)) for piece, place in places]
 
