@@ -16,11 +16,13 @@ from spola.generate.source import find_source
 from spola.kernels.quantised.tensor import Quantised, is_quantised
 from spola.launch import launch
 from spola.models.pretrained.files import read_config
+from spola.parallel.weights import pretrained
 from spola.train.model.build import Blueprint
 from spola.train.settings import Settings
 from spola.train.step.trainer import make_trainer
 from tests.architectures.trials import Trials, plain_step
 from tests.quantised.saved import CONFIGS, dequantised, save_quantised
+from tests.test_launch import wait_until
 
 pytestmark = pytest.mark.long
 
@@ -91,6 +93,20 @@ def test_a_resume_on_other_ranks_quantises_nothing_and_ends_the_same(tmp_path, c
     assert f"{damaged} is damaged" in capfd.readouterr().err
     assert run.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-5)
     torch.testing.assert_close(run.weights(), unbroken.weights(), atol=1e-5, rtol=2**-7)
+
+
+def test_quantising_is_said_once_even_if_another_rank_does_all_of_it(tmp_path, monkeypatch, capfd):
+    trials, done = Trials("qwen3_moe", tmp_path), tmp_path / "done"
+    weight_files, load_weights = pretrained.weight_files, pretrained.load_weights
+
+    def first_rank_comes_late(name):
+        wait_until(lambda: torch.distributed.get_rank() == 1 or done.exists())
+        return weight_files(name)
+
+    monkeypatch.setattr(pretrained, "weight_files", first_rank_comes_late)
+    monkeypatch.setattr(pretrained, "load_weights", lambda *args: (done.touch(), load_weights(*args)))
+    trials.train("out", lora=2, quantize="int4", expert_parallel=1)
+    assert capfd.readouterr().err.count("Quantising") == 1
 
 
 def test_changed_weights_are_quantised_again(tmp_path):

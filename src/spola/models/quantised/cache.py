@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -25,12 +26,12 @@ Read = Callable[[slice], Tensor]
 
 
 class QuantisedCache:
-    def __init__(self, files: Sequence[str], scheme: Scheme, on_miss: Callable[[str], object]) -> None:
-        """`scheme` is what the run asks for. `on_miss` is told the cache's folder before each piece of work."""
+    def __init__(self, files: Sequence[str], scheme: Scheme, on_miss: Callable[[Path], object]) -> None:
+        """`scheme` is what the run asks for. `on_miss` is told the cache's folder before the first piece of work."""
         stamps = [(os.path.realpath(file), (stat := os.stat(file)).st_size, stat.st_mtime_ns) for file in sorted(files)]  # noqa: PTH116
         digest = hashlib.sha256(repr((_VERSION, transformers.__version__, stamps)).encode()).hexdigest()[:32]
-        self._folder = cache_folder(None).with_name("quantised") / digest
-        self.scheme, self._on_miss = scheme, on_miss
+        self.folder = cache_folder(None).with_name("quantised") / digest
+        self.scheme, self._on_miss, self.has_missed = scheme, on_miss, False
 
     def parts(self, name: str, shape: Sequence[int], scheme: Scheme, wanted: range, read: Read) -> list[Part]:
         """The `wanted` matrices of the weight `name`, whose `shape` is [matrices, outputs, inputs]."""
@@ -50,14 +51,16 @@ class QuantisedCache:
         return parts[wanted.start - start : wanted.stop - start]
 
     def _mapped(self, key: object, build: Callable[[Sequence[IO[bytes]]], Facts]) -> Tensor:
-        (file,), _ = cached(self._folder, key, [".bin"], build)
+        (file,), _ = cached(self.folder, key, [".bin"], build)
         for start in range(0, file.size, _CHECKED_BYTES):  # This builds a damaged file again.
             file.read(np.dtype(np.uint8), start, _CHECKED_BYTES)
         return torch.from_file(file.path, shared=False, size=file.size, dtype=torch.uint8)
 
     def _write(self, scheme: Scheme, read: Read, matrices: slice, files: Sequence[IO[bytes]]) -> Facts:
         """All the codes, then all the scales."""
-        self._on_miss(str(self._folder))
+        if not self.has_missed:
+            self.has_missed = True
+            self._on_miss(self.folder)
         scales = []
         for matrix in read(matrices):
             files[0].write((part := quantise(matrix, scheme)).codes.numpy().data)

@@ -1,8 +1,9 @@
 """A saved transformers model, of which each rank reads only its stage and experts, and keeps only its own part."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,8 +90,9 @@ class Pretrained:
 
         source: list[str] | dict[str, Tensor] = files
         filled, skipped = absent & dict(model.named_parameters()).keys(), layout.keys_of(absent)
-        if saved.packings or self.quantize:
-            weights = QuantisedWeights(self.name, saved, model, self._cache(files, mesh), growing)
+        cache = self.quantize and QuantisedCache(files, self.quantize, partial(self._announce, mesh))
+        if saved.packings or cache:
+            weights = QuantisedWeights(self.name, saved, model, cache, growing)
             skipped |= weights.taken
             for name in (name for name in weights.shapes if name not in absent):
                 filled.add(name)
@@ -111,14 +113,14 @@ class Pretrained:
             say(f"{self.name} is quantised ({saved.format.name}). So that its weights can train, they are widened.")
         with register_module_parameter_registration_hook(on_arrival):
             load_weights(model, self.name, source, mesh.device, self.dtype, layout.strays(self.config), filled)
+        if cache:  # Other ranks may have got to every missing piece before this one.
+            misses = mesh.sum_world(torch.tensor([float(cache.has_missed)], device=mesh.device))
+            if misses.item() and not cache.has_missed:
+                self._announce(mesh, cache.folder)
 
-    def _cache(self, files: list[str], mesh: Mesh) -> QuantisedCache | None:
-        @functools.cache
-        def announce(folder: str) -> None:
-            if mesh.is_first_rank:
-                say(f"Quantising {self.name} to {self.quantize}. The result is kept in {folder}")
-
-        return self.quantize and QuantisedCache(files, self.quantize, announce)
+    def _announce(self, mesh: Mesh, folder: Path) -> None:
+        if mesh.is_first_rank:
+            say(f"Quantising {self.name} to {self.quantize}. The result is kept in {folder}")
 
     def _read(self, weights: QuantisedWeights, name: str, module: nn.Module, mesh: Mesh) -> Any:
         """A parameter that is whole, or has this rank's experts."""
