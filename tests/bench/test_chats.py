@@ -6,6 +6,7 @@ from spola.cli import main
 from tests.data.chats import chat_tokenizer
 
 
+@pytest.mark.long
 def test_every_contender_prepares_the_same_tokens(tmp_path, capsys):
     chat_tokenizer().save_pretrained(tmp_path)
     main(["bench", "chats", "--model", str(tmp_path), "--chats", "4", "--rounds", "1", "--json"])

@@ -12,6 +12,7 @@ from spola.data import Batch
 from tests.parallel.models import tiny_config
 
 
+@pytest.mark.long
 def test_peft_and_spola_start_from_the_same_loss(tmp_path, capsys):
     AutoModelForCausalLM.from_config(tiny_config("granitemoe", intermediate_size=16)).save_pretrained(tmp_path)
     main(["bench", "finetune", "--model", str(tmp_path), "--seq-len", "8", "--steps", "1", "--no-compile", "--json"])

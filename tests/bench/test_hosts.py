@@ -17,6 +17,7 @@ def _rights():
         pytest.skip("needs `tc` and the right to make network namespaces")
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("_rights")
 def test_the_exchange_crosses_a_real_link_with_the_bytes_that_it_must():
     ours, theirs = launch(hosts.measure_exchange, GIVEN, ranks=2)

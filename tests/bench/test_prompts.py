@@ -1,3 +1,4 @@
+import pytest
 from transformers import AutoModelForCausalLM
 
 from spola.bench import options, prompts
@@ -5,6 +6,7 @@ from spola.data import byte_tokenizer
 from tests.parallel.models import tiny_config
 
 
+@pytest.mark.long
 def test_the_contenders_in_float32_write_the_same_texts(tmp_path):
     AutoModelForCausalLM.from_config(tiny_config("mixtral", intermediate_size=16)).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)

@@ -9,6 +9,7 @@ from spola.data import byte_tokenizer
 from tests.parallel.models import tiny_config
 
 
+@pytest.mark.long
 def test_the_losses_are_transformers_own_and_those_of_two_roundings(tmp_path, capsys):
     (model := AutoModelForCausalLM.from_config(tiny_config("granitemoe"))).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)

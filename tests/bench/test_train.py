@@ -14,6 +14,7 @@ def _short_limit(monkeypatch):
     monkeypatch.setattr(training, "_SIDES", {"cpu": (64,)})
 
 
+@pytest.mark.long
 def test_every_set_up_is_timed_beside_the_limit_and_speed_ups_are_over_the_peers_best():
     records = measure(replace(SMALL, real_text=True), ranks=2, rounds=1, steps=1, compiles=False)
     ours, peers, limits = ([r for r in records if r["contender"].startswith(n)] for n in ("spola", "transf", "limit"))
@@ -23,6 +24,7 @@ def test_every_set_up_is_timed_beside_the_limit_and_speed_ups_are_over_the_peers
         assert own["share_of_limit"] == pytest.approx(own["tokens_per_s"] / limit["tokens_per_s"])
 
 
+@pytest.mark.long
 def test_a_contender_with_another_loss_fails_the_benchmark(monkeypatch):
     monkeypatch.setattr(train, "spola_step", lambda *_: lambda: 1.0)
     monkeypatch.setattr(train, "peer_types", lambda _: ["float32"])
@@ -30,6 +32,7 @@ def test_a_contender_with_another_loss_fails_the_benchmark(monkeypatch):
         measure(SMALL, ranks=2, rounds=1, steps=1, compiles=False)
 
 
+@pytest.mark.long
 @pytest.mark.ranks(2, backend="spola")
 def test_sharding_and_recompute_cut_a_ranks_memory():
     load = replace(SMALL, hidden=32, layers=6, seq_len=32, vocabulary=32)

@@ -42,6 +42,7 @@ def test_a_run_is_saved_pruned_and_resumed_past_damage(endpoint, url):
         assert len(Folder(f"{url}/set-aside/step-00000003").names()) == 2
 
 
+@pytest.mark.long
 def test_a_file_of_several_parts_is_saved_loaded_and_exported(endpoint, url):
     saved, loaded = torch.nn.Embedding(14_000, 1000), torch.nn.Embedding(14_000, 1000)
     with s3(endpoint):

@@ -176,6 +176,7 @@ def dispatch_without_rank_1(interrupt):
     exchange.dispatch(*arguments)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("hosts", "message"),
     [

@@ -78,6 +78,7 @@ def test_adapters_added_in_prepare_train_as_in_one_process_and_export(architectu
     assert_exports_like(plain, tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3, backend="spola")
 def test_an_adapter_that_spola_wrote_goes_on_training_under_fleet(tmp_path):
     plain = save("mixtral", tmp_path)  # The last rank has no expert.

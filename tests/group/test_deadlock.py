@@ -77,6 +77,7 @@ def test_three_ranks_that_wait_in_a_ring_are_all_named():
         )
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3, "aab", backend="spola")
 def test_long_waits_that_will_end_are_left_alone():
     rank, exchange, group, total = dist.get_rank(), spola.Exchange(4), dist.new_group(), torch.ones(1)

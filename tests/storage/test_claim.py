@@ -68,6 +68,7 @@ def test_a_second_claim_is_refused_and_the_first_goes_on(root, start, host):
     assert Folder(root).names() == ["file"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("host", ["", "other"])
 def test_a_killed_holder_is_waited_for_only_on_another_host(root, start, host):
     process, _ = holder(start, root, host)
@@ -97,6 +98,7 @@ def test_a_holder_that_stood_still_writes_again_only_if_nobody_came(root, start,
     assert Folder(root).names() == ([] if is_usurped else ["file"])
 
 
+@pytest.mark.long
 def test_of_claims_that_start_together_exactly_one_stands(root, start, monkeypatch):
     monkeypatch.setattr(claim, "EXPIRY_SECONDS", 6.0)
     barrier, outcomes = FORK.Barrier(4), FORK.RawArray("i", 4)

@@ -59,6 +59,7 @@ def test_a_run_from_another_host_is_refused(runs, unbroken, before_step, monkeyp
         runs.assert_same_as(unbroken)
 
 
+@pytest.mark.long
 def test_a_killed_run_on_another_host_is_waited_for_past_the_timeout(runs, before_step, monkeypatch, capfd):
     undo = before_step(1, lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(SystemExit, match="SIGKILL"):

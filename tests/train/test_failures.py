@@ -132,6 +132,7 @@ def test_a_step_that_is_not_finite_stops_the_run_unsaved_and_names_its_samples(r
     assert runs.saved_steps() == runs.column("step") == [1, 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("stall", "why", "layout"),
     [

@@ -45,6 +45,7 @@ def alone(request, inputs, tmp_path_factory):
     return everything(inputs, folder / "out", ranks=1, **flags).train()
 
 
+@pytest.mark.long
 def test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(alone, tmp_path):
     alone.elsewhere(tmp_path).train(stop_after=3).train().assert_same_as(alone)
 

@@ -58,6 +58,7 @@ def report(folder, *flags):
     return Folder(folder).read("report.html").decode()
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_draws_itself_with_no_network_and_users_text_stays_text(tmp_path):
     folder = write_run(tmp_path / "run <i>é & co")

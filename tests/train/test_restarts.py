@@ -20,6 +20,7 @@ from tests.test_launch import wait_until
 from tests.train.runs import Runs, children
 
 
+@pytest.mark.long
 def test_local_ranks_start_again_from_the_last_checkpoint(runs, unbroken, before_step, capfd):
     before_step(4, lambda trainer: trainer.mesh.data_rank and os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(SystemExit, match="Rank 1 was killed"):

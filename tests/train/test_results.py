@@ -38,6 +38,7 @@ def test_a_run_starts_from_a_finished_one(tuning, tmp_path, lora):
         first.train(model=first.out)
 
 
+@pytest.mark.long
 def test_an_adapter_alone_is_written_and_goes_on_training(tuning, tmp_path):
     (tokenizer := byte_tokenizer()).add_tokens(["abc"])
     tokenizer.save_pretrained(tmp_path / "tokenizer")
@@ -87,6 +88,7 @@ def test_a_merge_of_an_earlier_step_is_moved_out_of_the_way(tuning):
     torch.testing.assert_close(load_file(tuning.out / "model-earlier/model.safetensors"), merged)
 
 
+@pytest.mark.long
 def test_the_best_step_is_kept_through_a_resume_and_exported(tuning, inputs, tmp_path, capfd):
     (tmp_path / "held.txt").write_text("ahbgcfde hh aa gbdf c ecagxy")
     tuning.flags |= {"eval_data": tmp_path / "held.txt", "eval_every": 1, "steps": 12, "lr": 0.05, "keep": 1}
@@ -120,6 +122,7 @@ def test_keep_best_counts_what_came_before_it_and_says_when_training_only_harms(
     assert "the last step is exported in place of the best" in capfd.readouterr().err
 
 
+@pytest.mark.long
 def test_a_run_that_has_gone_on_since_is_named_as_a_start_and_as_an_adapters_base(tuning, tmp_path, capfd):
     tuning.flags |= {"ranks": 1}
     adapted = tuning.train().elsewhere(tmp_path / "adapted").train(model=tuning.out, lora=2, no_merge=True)

@@ -32,6 +32,7 @@ def test_other_layouts_see_the_same_samples_and_take_the_same_steps(inputs, tmp_
     torch.testing.assert_close(moved.weights(), alone.weights(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 def test_another_global_batch_goes_on_at_the_next_sample(runs, unbroken):
     runs.train(stop_after=2).train(global_batch=3)
     stream, expected = ([sample for batch in r.column("samples") for sample in batch] for r in (runs, unbroken))
@@ -44,6 +45,7 @@ def finished(runs, unbroken):
     return runs
 
 
+@pytest.mark.long
 def test_a_finished_run_says_so_and_restores_a_lost_export(finished, unbroken, capfd):
     written = (finished.out / "model" / "config.json").stat().st_mtime_ns
     finished.train()
@@ -54,6 +56,7 @@ def test_a_finished_run_says_so_and_restores_a_lost_export(finished, unbroken, c
     assert finished.read("metrics.jsonl") == unbroken.read("metrics.jsonl")
 
 
+@pytest.mark.long
 def test_a_longer_run_replaces_the_model(finished, unbroken):
     finished.train(steps=STEPS + 1)
     assert finished.column("step") == list(range(1, STEPS + 2))
