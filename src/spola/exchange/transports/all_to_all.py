@@ -13,8 +13,7 @@ from spola import _core
 from spola.backend.group import Group
 from spola.exchange.transports.communicator import Communicator
 from spola.group.errors import PeerError
-from spola.memory import pool
-from spola.memory.tensors import row_spans
+from spola.memory.tensors import empty_on, row_spans
 
 
 class AllToAll(Protocol):
@@ -31,8 +30,7 @@ class AllToAll(Protocol):
 
 
 def _room(packed: Tensor, received: list[int]) -> Tensor:
-    shape = (sum(received), *packed.shape[1:])
-    return pool.empty(shape, packed.dtype) if packed.is_cpu else packed.new_empty(shape)
+    return empty_on((sum(received), *packed.shape[1:]), packed.dtype, packed.device)
 
 
 @contextmanager

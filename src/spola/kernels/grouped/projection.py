@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spola.kernels.grouped import Counts, Form
 from spola.kernels.grouped.accumulation import gradient_so_far
-from spola.memory import pool
+from spola.memory.tensors import empty_on
 
 Factors = tuple[Tensor, Tensor, float]
 """LoRA's A [L, r, in] and B [L, out, r] for L experts, and its scale."""
@@ -98,4 +98,4 @@ def empty_gradient(parameter: Tensor) -> Tensor:
     """With the strides of a parameter or of its transpose, which spares autograd a copy."""
     if parameter.ndim > 1 and parameter.stride(-2) == 1 and parameter.stride(-1) != 1:
         return empty_gradient(parameter.mT).mT
-    return pool.empty(parameter.shape, parameter.dtype) if parameter.is_cpu else parameter.new_empty(parameter.shape)
+    return empty_on(parameter.shape, parameter.dtype, parameter.device)
